@@ -1,0 +1,41 @@
+"""Turns what a user can get wrong into one line and an exit code."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+
+FAILED = 1
+BAD_INPUT = 2
+UNREACHABLE = 3
+INTERRUPTED = 130
+
+
+class Failure(click.ClickException):
+    """A message for the user, and the code to exit with."""
+
+    def __init__(self, message: str, exit_code: int = BAD_INPUT) -> None:
+        super().__init__(printable(message))
+        self.exit_code = exit_code
+
+
+def printable(text: object) -> str:
+    """Spell out control characters, so that a user's data cannot drive the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Raise a `Failure` for every error that is not a fault in sdstream."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # click ends quietly when the reader of a pipe has gone
+    except KeyboardInterrupt:
+        raise Failure("interrupted", INTERRUPTED) from None
+    except Exception as error:
+        if type(error).__module__ in ("sdstream.errors", "sdstream_client.errors"):
+            raise Failure(str(error)) from error
+        if isinstance(error, OSError):
+            raise Failure(str(error), FAILED) from error
+        raise

@@ -1,0 +1,43 @@
+"""The `sdstream` command: a table of subcommands, and how their failures reach the user."""
+
+import importlib
+from typing import Any
+
+import click
+
+from sdstream_cli.failures import explained
+
+# The summaries live here so that `--help` imports no subcommand.
+COMMANDS: dict[str, str] = {
+    # Keep one command to a line.
+}
+
+
+class LazyGroup(click.Group):
+    """Imports a subcommand's module only when that subcommand is asked for."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(
+            f"sdstream_cli.commands.{cmd_name}"
+        ).command
+        command.name = cmd_name
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with explained():
+            return super().invoke(ctx)
+
+
+@click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="sdstream")
+def main() -> None:
+    """A classifier that keeps learning while it serves."""
