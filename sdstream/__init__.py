@@ -1,0 +1,35 @@
+"""Classifiers that keep learning while they serve.
+
+Names are imported when first used, so that the clients can share the input rules without numba.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from sdstream.errors import InputError, LimitError, ModelFileError
+from sdstream.kinds import KINDS, create, load, loads, warm_up
+
+if TYPE_CHECKING:
+    from sdstream.rectangles.classifier import SDClassifier
+
+__all__ = [
+    "KINDS",
+    "InputError",
+    "LimitError",
+    "ModelFileError",
+    "SDClassifier",
+    "create",
+    "load",
+    "loads",
+    "warm_up",
+]
+
+_PLACES = [*KINDS.values()]
+
+
+def __getattr__(name: str) -> Any:
+    for place in _PLACES:
+        module, _, found = place.partition(":")
+        if found == name:
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module 'sdstream' has no attribute {name!r}")

@@ -1,0 +1,368 @@
+"""What every estimator shares: the input rules, batches, weights and the model file."""
+
+import abc
+import os
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, ClassVar, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from river import base
+
+from sdstream import modelfile
+from sdstream.batches import Batch, Coded, Floats, Table, read_batch, read_labels, read_weights
+from sdstream.columns import Columns
+from sdstream.errors import InputError
+from sdstream.frames import labels_like, probabilities_like
+from sdstream.rows import Label, Row, check_classes, read_label, read_row, read_weight
+from sdstream.weights import Weights, balance
+
+Classes: TypeAlias = NDArray[np.int32]
+
+CHUNK_CELLS = 1 << 17  # a batch is encoded in parts that stay in the processor's cache
+
+_PLAIN_LABELS = (bool, int, str)
+_NO_CLASSES, _NO_WEIGHTS, _NO_ROWS = np.empty(0, np.int32), np.empty(0), np.empty((0, 0))
+
+
+class Estimator(base.Classifier):
+    """A classifier that is a pure function of its settings and its labelled rows.
+
+    A subclass fills in the abstract methods. They see only cells (see `sdstream.cells`) and class
+    numbers, always in writable C-ordered arrays, and are called with the model locked.
+    """
+
+    kind: ClassVar[str]
+
+    def __init__(self, balanced: bool = False) -> None:
+        if not isinstance(balanced, bool):
+            raise InputError(f"balanced must be true or false, not {balanced!r}")
+        self.balanced = balanced
+        self.classes: list[Label] = []
+        self.rows_learned = 0
+        self._numbers: dict[Label, int] = {}
+        self._totals = np.zeros(0)  # weight per class, kept only when balanced
+        self._columns = Columns()
+        self._weights = Weights()
+        self._lock = threading.RLock()
+
+    # What a subclass provides
+
+    @abc.abstractmethod
+    def _reshape(self, width: int, n_classes: int, renamed: list[int]) -> None:
+        """Make room for this many columns and classes; neither ever shrinks.
+
+        The columns in `renamed` now hold a new feature, which earlier rows lack. The first call
+        comes before any other method is used.
+        """
+
+    @abc.abstractmethod
+    def _learn(self, cells: Floats, classes: Classes, weights: Floats, out: Floats) -> None:
+        """Learn rows in order. Unless `out` is empty, write each row's prior prediction there."""
+
+    @abc.abstractmethod
+    def _predict(self, cells: Floats, out: Floats) -> None:
+        """Write probabilities that sum to 1, a row of `out` for each row of `cells`."""
+
+    @abc.abstractmethod
+    def _state(self) -> dict[str, Any]:
+        """All that later answers depend on, as arrays and msgpack's plain types."""
+
+    @abc.abstractmethod
+    def _restore(self, state: dict[str, Any]) -> None:
+        """Check and take over a `_state()`. Columns, classes and `rows_learned` are already set."""
+
+    @abc.abstractmethod
+    def _held_cells(self) -> Iterable[Floats]:
+        """Arrays that hold every category whose text the model may still have to show."""
+
+    def _learn_row(self, number: int, weight: float) -> None:
+        """Learn `self._columns.row`."""
+        self._learn(self._columns.row, np.array([number], np.int32), np.array([weight]), _NO_ROWS)
+
+    def _predict_row(self) -> Floats:
+        """The probabilities of `self._columns.row`, in one dimension."""
+        out = np.empty(len(self.classes))
+        self._predict(self._columns.row, out.reshape(1, -1))
+        return out
+
+    def room(self) -> int:
+        """How many rows can be learned now without waiting for background work."""
+        return 1 << 30
+
+    def describe(self) -> dict[str, Any]:
+        """The model's kind, settings and size, as plain data."""
+        return {
+            "kind": self.kind,
+            "settings": self._get_params(),
+            "rows_learned": self.rows_learned,
+            "classes": list(self.classes),
+            "features": len(self._columns.slots),
+            "memory_bytes": self._memory_bytes() if self.classes else 0,
+        }
+
+    def _memory_bytes(self) -> int:
+        return sum(_array_sizes(self._state()))
+
+    @classmethod
+    def warm_up(cls) -> None:
+        """Compile, or load from the cache, every kernel that this kind of model calls."""
+        model = cls(balanced=True)
+        rows = [{"a": i % 7, "b": "xyz"[i % 3]} for i in range(96)]
+        model.predict_then_learn_many(rows, [i % 3 for i in range(96)], w=range(96))
+        model.learn_one(rows[0], 0)
+        model.predict_one(rows[0])
+        model.predict_many(rows)
+        cls.from_state(modelfile.unpack(model.to_bytes()))
+
+    # One row
+
+    def learn_one(self, x: Any, y: Any, w: float = 1.0) -> None:
+        """Learn that row `x` has class `y`. The weight `w` is relative to other rows' weights."""
+        if type(w) is not float or w != 1.0:
+            w = read_weight(w)
+        with self._lock:
+            number = self._numbers.get(y if type(y) in _PLAIN_LABELS else read_label(y))
+            columns = self._columns
+            if number is None or not columns.fill_quickly(x):
+                row, label = read_row(x), read_label(y)
+                if number is None:
+                    self.check_labels([label])
+                if not w:
+                    return
+                number = self._meet(row, label)
+                columns.row.fill(np.nan)
+                columns.fill(row, columns.row[0], remember=True)
+            elif not w:
+                return
+            if w != 1.0 or self._weights.history is not None:
+                w = self._weights.relative(np.array([w]), 1, self.rows_learned).item()
+            self._learn_row(number, w)
+            self.rows_learned += 1
+            if self.balanced:
+                self._totals[number] += w
+
+    def predict_proba_one(self, x: Any, **kwargs: Any) -> dict[Any, float]:
+        """The probability of every class seen so far."""
+        with self._lock:
+            return dict(zip(self.classes, self._answer(x), strict=True))
+
+    def predict_one(self, x: Any, **kwargs: Any) -> Any:
+        """The likeliest class, or None before anything is learned."""
+        with self._lock:
+            proba = self._answer(x)
+            return self.classes[proba.index(max(proba))] if proba else None
+
+    def _answer(self, x: Any) -> list[float]:
+        self._fill(x)
+        if not self.classes:
+            return []
+        proba = self._predict_row()
+        if self.balanced:
+            balance(proba.reshape(1, -1), self._totals, _NO_CLASSES, _NO_WEIGHTS)
+        return proba.tolist()  # type: ignore[no-any-return]
+
+    def _fill(self, x: Any) -> None:
+        """Put a row that is not being learned in `self._columns.row`."""
+        columns = self._columns
+        if not columns.fill_quickly(x):
+            row = read_row(x)
+            columns.row.fill(np.nan)
+            columns.fill(row, columns.row[0])
+
+    # Many rows
+
+    def learn_many(self, X: Any, y: Any, w: Any = None) -> None:
+        """Learn a dataframe, 2-D array or list of rows, exactly as `learn_one` would in turn."""
+        batch = read_batch(X)
+        self.learn_batch(batch, read_labels(y, len(batch)), read_weights(w, len(batch)))
+
+    def predict_then_learn_many(self, X: Any, y: Any, w: Any = None) -> Any:
+        """Learn the rows, and return each one's label as predicted just before learning it."""
+        batch = read_batch(X)
+        labels, weights = read_labels(y, len(batch)), read_weights(w, len(batch))
+        with self._lock:
+            proba = self.learn_batch(batch, labels, weights, predict=True)
+            return labels_like(X, self.classes, proba)
+
+    def predict_proba_many(self, X: Any) -> Any:
+        """A column per class: a frame like `X`, or an array in the order of `classes`."""
+        with self._lock:
+            return probabilities_like(X, self.classes, self.predict_batch(read_batch(X)))
+
+    def predict_many(self, X: Any) -> Any:
+        """Each row's likeliest class: a series like `X`'s columns, or an array."""
+        with self._lock:
+            return labels_like(X, self.classes, self.predict_batch(read_batch(X)))
+
+    def check_labels(self, values: Sequence[Label], pending: Iterable[Label] = ()) -> None:
+        """Refuse labels that could not be learned after the `pending` ones."""
+        if any(value not in self._numbers for value in values):
+            check_classes([*self.classes, *pending, *values])
+
+    def predict_batch(self, batch: Batch) -> Floats:
+        """`predict_proba_many` for rows that are already read."""
+        with self._lock:
+            out = np.empty((len(batch), len(self.classes)))
+            if self.classes:
+                step = self._chunk_rows()
+                for start in range(0, len(batch), step):
+                    rows = slice(start, start + step)
+                    self._predict(self._encode(batch[rows]), out[rows])
+                if self.balanced:
+                    balance(out, self._totals, _NO_CLASSES, _NO_WEIGHTS)
+            return out
+
+    def learn_batch(
+        self,
+        batch: Batch,
+        labels: Coded[Label],
+        weights: Floats | None = None,
+        predict: bool = False,
+    ) -> Floats:
+        """`learn_many` for input that is already read.
+
+        With `predict`, returns each row's probabilities from just before it was learned, with
+        zeros for the classes not yet seen.
+        """
+        with self._lock:
+            if not self._numbers.keys() >= set(labels.values):
+                self.check_labels([labels.values[i] for i in np.unique(labels.codes).tolist()])
+            most = len(self._numbers.keys() | labels.values)
+            out = np.zeros((len(batch) if predict else 0, most))
+            start = 0
+            while start < len(batch):
+                rows = slice(start, start + self._chunk_rows())
+                part = None if weights is None else weights[rows]
+                start += self._learn_run(batch[rows], labels[rows], part, out[rows])
+            return out[:, : len(self.classes)]
+
+    def _learn_run(
+        self, batch: Batch, labels: Coded[Label], weights: Floats | None, out: Floats
+    ) -> int:
+        """Learn leading rows, up to one that may change the model's shape. Returns how many."""
+        known = len(self.classes)
+        if weights is not None and not weights[0]:
+            n = int((weights > 0).argmax()) or len(batch)
+            out[:n, :known] = self.predict_batch(batch[: min(n, len(out))])
+            return n
+        numbers = np.array([self._numbers.get(value, -1) for value in labels.values], np.int32)
+        classes = numbers[labels.codes]
+        stops = classes < 0 if weights is None else (classes < 0) | (weights == 0)
+        n = int(stops.argmax()) if stops.any() else len(batch)
+        if n := self._rows_before_stranger(batch[:n]):
+            relative = self._weights.relative(
+                None if weights is None else weights[:n], n, self.rows_learned
+            )
+            proba = np.empty((min(n, len(out)), known))
+            self._learn(self._encode(batch[:n], remember=True), classes[:n], relative, proba)
+            self.rows_learned += n
+            if self.balanced:
+                balance(proba, self._totals, classes[:n], relative)
+            out[:n, :known] = proba
+            self._columns.prune_words(self._held_cells)
+        # A row with something new goes the way of a single row, and so do those like it after it.
+        while n < len(batch) and (weights is None or weights[n]):
+            row = batch.row(n) if isinstance(batch, Table) else batch[n]
+            label = labels.values[labels.codes[n]]
+            if label in self._numbers and self._columns.slots.keys() >= row.keys():
+                break
+            if len(out):
+                out[n, : len(self.classes)] = self._answer(row)
+            self.learn_one(row, label, 1.0 if weights is None else float(weights[n]))
+            n += 1
+        return n
+
+    def _chunk_rows(self) -> int:
+        return max(CHUNK_CELLS // (self._columns.width + len(self.classes) + 8), 64)
+
+    def _rows_before_stranger(self, batch: Batch) -> int:
+        if isinstance(batch, Table):
+            return self._columns.rows_before_stranger(batch)
+        known = self._columns.slots.keys()
+        return next((i for i, row in enumerate(batch) if not known >= row.keys()), len(batch))
+
+    def _encode(self, batch: Batch, remember: bool = False) -> Floats:
+        if isinstance(batch, Table):
+            return self._columns.encode(batch, remember)
+        cells = np.full((len(batch), self._columns.width), np.nan)
+        for row, out in zip(batch, cells, strict=True):
+            self._columns.fill(row, out, remember)
+        return cells
+
+    def _meet(self, row: Row, label: Label) -> int:
+        """Register what is new in a labelled row, and return its class's number."""
+        self._columns.prune_words(self._held_cells)
+        renamed = self._columns.admit(row, self.rows_learned)
+        is_new = label not in self._numbers
+        if is_new:
+            self._numbers[label] = len(self.classes)
+            self.classes = [*self.classes, label]  # earlier answers keep their own list
+            self._totals = np.append(self._totals, 0.0)
+        if renamed or is_new:
+            self._reshape(self._columns.width, len(self.classes), renamed)
+        return self._numbers[label]
+
+    # Saving
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model to a file that `sdstream.load` opens, replacing it atomically."""
+        modelfile.write_atomically(path, self.to_bytes())
+
+    def to_bytes(self) -> bytes:
+        """The contents of the model's file, which `sdstream.loads` opens."""
+        with self._lock:
+            return modelfile.pack(
+                {
+                    "kind": self.kind,
+                    "settings": self._get_params(),
+                    "rows_learned": self.rows_learned,
+                    "classes": self.classes,
+                    "totals": self._totals,
+                    "weights": self._weights.history,
+                    "columns": self._columns.state(),
+                    "model": self._state() if self.classes else None,
+                }
+            )
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        model = cls(**state["settings"])
+        model.rows_learned = state["rows_learned"]
+        model.classes = [read_label(label) for label in state["classes"]]
+        model._numbers = {label: number for number, label in enumerate(model.classes)}
+        check_classes(model.classes)
+        n_classes = len(model.classes)
+        modelfile.expect(len(model._numbers) == n_classes, "a class is named twice")
+        modelfile.expect(type(model.rows_learned) is int, "the row count")
+        modelfile.expect(0 <= model.rows_learned < 2**62, "the row count")
+        model._totals = modelfile.expect_array(state["totals"], np.float64, (n_classes,), "totals")
+        model._weights.restore(state["weights"])
+        model._columns.restore(state["columns"])
+        if n_classes:
+            model._restore(state["model"])
+        return model
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (type(self), self.to_bytes())
+
+    @property
+    def _multiclass(self) -> bool:
+        return True
+
+    @property
+    def _raw_memory_usage(self) -> int:
+        return int(self.describe()["memory_bytes"])
+
+
+def _unpickle(cls: type[Estimator], data: bytes) -> Estimator:
+    return cls.from_state(modelfile.unpack(data))
+
+
+def _array_sizes(state: Any) -> Iterator[int]:
+    if isinstance(state, np.ndarray):
+        yield state.nbytes
+    elif isinstance(state, dict):
+        for value in state.values():
+            yield from _array_sizes(value)

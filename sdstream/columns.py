@@ -1,0 +1,210 @@
+"""Which column of a model's arrays holds each feature, and how rows become cells."""
+
+import math
+import struct
+from collections.abc import Callable, Iterable
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from sdstream.batches import PLAIN_NUMBERS, Floats, Table
+from sdstream.cells import are_categories, category_cell
+from sdstream.modelfile import expect
+from sdstream.rows import MAX_FEATURES, Moment, Name, Row, read_name
+
+FREE_ROWS = 16  # the features of a stream's first rows get columns at once
+SIGHTINGS = 3  # later ones wait this long, which keeps out names that never come again
+LEAST_ROOM = 1_024  # columns for a stream of short rows with many names
+REVIEW_ROWS = 1_024  # rows with strangers between two reviews of who deserves a column
+MOST_WAITING = 65_536
+SPARE_WORDS = 16_384
+
+_PLAIN = PLAIN_NUMBERS - {Moment}
+_WORDS = _PLAIN | {str, type(None)}
+
+
+class Columns:
+    """The features that a model has columns for: a bounded set that favours frequent names.
+
+    A feature without a column is a stranger. It reads as missing until `admit` gives it one.
+    """
+
+    def __init__(self) -> None:
+        self.slots: dict[Name, int] = {}
+        self.width = 0  # columns in the model's arrays, with a few to spare
+        self.dates: set[Name] = set()
+        self.words: dict[str | None, float] = {None: math.nan}  # learned categories, as cells
+        self._word_limit = SPARE_WORDS
+        self._room = LEAST_ROOM
+        # Sightings, counted only in rows that hold a stranger: other rows need no bookkeeping.
+        self._waiting: dict[Name, int] = {}
+        self._uses: dict[Name, int] = {}
+        self._since_review = 0
+        self._rebuild()
+
+    @property
+    def names(self) -> list[Name]:
+        """The feature in each column."""
+        return sorted(self.slots, key=self.slots.__getitem__)
+
+    def fill_quickly(self, x: Any) -> bool:
+        """Write `x` into `self.row`, if it has just the known features and familiar values."""
+        if type(x) is not dict or len(x) != len(self.slots):
+            return False
+        try:
+            values = self._pick(x)
+            if not _PLAIN.issuperset(map(type, values)):
+                if not _WORDS.issuperset(map(type, values)):
+                    return False
+                values = tuple(map(self.words.get, values, values))
+            self._pack(self._bytes, 0, *values)
+        except (KeyError, struct.error):
+            return False
+        return True
+
+    def fill(self, row: Row, out: Floats, remember: bool = False) -> None:
+        """Write `row` into `out`, which holds NaNs. Only learning may `remember`."""
+        slots, words, cells = self.slots, self.words, out.data
+        for name, value in row.items():
+            if (slot := slots.get(name)) is None:
+                continue
+            if isinstance(value, str):
+                cell = words.get(value) or category_cell(value)
+                if remember:
+                    words[value] = cell
+                value = cell
+            elif remember and type(value) is Moment:
+                self.dates.add(name)
+            cells[slot] = value  # type: ignore[call-overload]
+
+    def encode(self, table: Table, remember: bool = False) -> Floats:
+        """The table's rows as cells, in a new array."""
+        sources = np.full(self.width, -1)
+        for j, name in enumerate(table.names):
+            if (slot := self.slots.get(name)) is not None:
+                sources[slot] = j
+        if not table.names:
+            return np.full((len(table), self.width), np.nan)
+        cells = table.numbers.take(sources, axis=1)
+        cells[:, sources < 0] = np.nan
+        for j, column in table.texts.items():
+            if (slot := self.slots.get(table.names[j])) is not None:
+                codes = [self.words.get(text) or category_cell(text) for text in column.values]
+                as_cells = np.array([*codes, np.nan])[column.codes]
+                np.copyto(cells[:, slot], as_cells, where=column.codes >= 0)
+                if remember:
+                    self.words.update(zip(column.values, codes, strict=True))
+        if remember:
+            self.dates |= table.dates & self.slots.keys()
+        return cells
+
+    def rows_before_stranger(self, table: Table) -> int:
+        """How many of the table's leading rows hold only features that have columns."""
+        strangers = [j for j, name in enumerate(table.names) if name not in self.slots]
+        if not strangers:
+            return len(table)
+        held = ~np.isnan(table.numbers[:, strangers]).all(axis=1)
+        for j in table.texts.keys() & strangers:
+            held |= table.texts[j].codes >= 0
+        return int(held.argmax()) if held.any() else len(table)
+
+    def admit(self, row: Row, rows_learned: int) -> list[int]:
+        """Count a labelled row's strangers. Returns the columns that now hold a new feature."""
+        strangers = [name for name in row if name not in self.slots]
+        if not strangers:
+            return []
+        for name in row:
+            counts = self._uses if name in self.slots else self._waiting
+            counts[name] = counts.get(name, 0) + 1
+        self._room = min(max(self._room, 2 * len(row)), MAX_FEATURES)
+        needed = 1 if rows_learned < FREE_ROWS else SIGHTINGS
+        changed = []
+        if free := self._room - len(self.slots):
+            ready = sorted((name for name in strangers if self._waiting[name] >= needed), key=repr)
+            changed = [self._seat(name, len(self.slots)) for name in ready[:free]]
+        self._since_review += 1
+        if self._since_review >= REVIEW_ROWS or len(self._waiting) > MOST_WAITING:
+            changed += self._review()
+        if len(self.slots) > self.width:
+            self.width = min(max(len(self.slots), self.width * 5 // 4), self._room)
+        if changed:
+            self._rebuild()
+        return changed
+
+    def adopt(self, names: Iterable[Name]) -> None:
+        """Start from these features, in this order."""
+        self.slots = {name: slot for slot, name in enumerate(names)}
+        self._uses = dict.fromkeys(self.slots, 0)
+        self.width = len(self.slots)
+        self._room = max(self._room, self.width)
+        self._rebuild()
+
+    def prune_words(self, held: Callable[[], Iterable[Floats]]) -> None:
+        """Once there are many, forget the text of categories that the model no longer holds."""
+        if len(self.words) <= self._word_limit:
+            return
+        live = [cells[are_categories(cells)].view(np.int64) for cells in held()]
+        known = np.array(list(self.words.values())).view(np.int64)
+        keep = np.isin(known, np.concatenate([known[:1], *live])).tolist()
+        self.words = {w: c for (w, c), kept in zip(self.words.items(), keep, strict=True) if kept}
+        self._word_limit = 2 * len(self.words) + SPARE_WORDS
+
+    def texts(self) -> dict[int, str]:
+        """The text of each learned category, by its cell's bits as an int64."""
+        bits = np.array(list(self.words.values())).view(np.int64).tolist()
+        return {code: text for code, text in zip(bits, self.words, strict=True) if text is not None}
+
+    def state(self) -> dict[str, Any]:
+        names = self.names
+        return {
+            "names": names,
+            "uses": [self._uses[name] for name in names],
+            "waiting": sorted(self._waiting.items(), key=repr),
+            "dates": sorted(self.dates, key=repr),
+            "words": sorted(text for text in self.words if text is not None),
+            "numbers": [self.width, self._room, self._since_review],
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.adopt(map(read_name, state["names"]))
+        self._uses = dict(zip(self.slots, map(int, state["uses"]), strict=True))
+        self._waiting = {read_name(name): int(count) for name, count in state["waiting"]}
+        self.dates = set(map(read_name, state["dates"]))
+        self.words.update((text, category_cell(text)) for text in state["words"])
+        self.width, self._room, self._since_review = map(int, state["numbers"])
+        expect(len(state["names"]) == len(self.slots), "a feature is named twice")
+        expect(self._waiting.keys().isdisjoint(self.slots), "a feature is named twice")
+        expect(len(self.slots) <= self.width <= self._room <= MAX_FEATURES, "the column count")
+        self._rebuild()
+
+    def _seat(self, name: Name, slot: int) -> int:
+        self.slots[name] = slot
+        self._uses[name] = self._waiting.pop(name)
+        return slot
+
+    def _review(self) -> list[int]:
+        """Give the columns of rare features to strangers that are clearly more frequent."""
+        frequent = [name for name, count in self._waiting.items() if count >= 2 * SIGHTINGS]
+        frequent.sort(key=lambda name: (-self._waiting[name], repr(name)))
+        rare = sorted(self.slots, key=lambda name: (self._uses[name], self.slots[name]))
+        changed = []
+        for new, old in zip(frequent, rare, strict=False):
+            if self._waiting[new] <= 2 * self._uses[old] + SIGHTINGS:
+                break
+            del self._uses[old]
+            self.dates.discard(old)
+            changed.append(self._seat(new, self.slots.pop(old)))
+        self._waiting = {name: count // 2 for name, count in self._waiting.items() if count > 1}
+        self._uses = {name: count // 2 for name, count in self._uses.items()}
+        self._since_review = 0
+        return changed
+
+    def _rebuild(self) -> None:
+        names = self.names
+        self.row: Floats = np.full((1, self.width), np.nan)
+        self._bytes = self.row.reshape(-1).view(np.uint8).data
+        self._pack = struct.Struct(f"{len(names)}d").pack_into
+        self._pick: Callable[[Any], tuple[Any, ...]] = (
+            itemgetter(*names) if len(names) > 1 else lambda x: tuple(x[name] for name in names)
+        )

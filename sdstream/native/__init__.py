@@ -1,0 +1,1 @@
+"""What kernels are built from: compiling and caching, shared state, vectors, random numbers."""

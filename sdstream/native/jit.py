@@ -1,0 +1,109 @@
+"""Compile kernels once per installation, and keep them in the user's cache."""
+
+import atexit
+import contextlib
+import functools
+import hashlib
+import os
+import pickle
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import numba.extending
+from numba.core import caching
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_PACKAGE = Path(__file__).parent.parent
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def kernel(function: F) -> F:
+    """Compile a function that Python calls. It is cached, and releases the GIL."""
+    dispatcher = numba.njit(**_OPTIONS)(function)
+    dispatcher._cache = _Cache(function)
+    return cast(F, dispatcher)
+
+
+def step(function: F) -> F:
+    """Compile a function that only kernels call. It is cached as part of them."""
+    return cast(F, numba.njit(**_OPTIONS, no_cpython_wrapper=True)(function))
+
+
+def tight(function: F) -> F:
+    """A `step` that makes no arrays. It counts no references, so it compiles and runs faster."""
+    return cast(F, numba.njit(**_OPTIONS, no_cpython_wrapper=True, _nrt=False)(function))
+
+
+def inline(function: F) -> F:
+    """A small `tight` step that always becomes part of its caller."""
+    options = {**_OPTIONS, "no_cpython_wrapper": True, "_nrt": False, "forceinline": True}
+    return cast(F, numba.njit(**options)(function))
+
+
+def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
+    """numba's `intrinsic`: a function that writes LLVM code."""
+    return cast(Callable[..., Any], numba.extending.intrinsic(function))
+
+
+@functools.cache
+def _cache_root() -> Path:
+    """The cache holds machine code, so it is never put where another user could write."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    root = Path(numba.config.CACHE_DIR or Path(home, "sdstream"))
+    with contextlib.suppress(OSError):
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=root).close()
+        return root
+    print(f"sdstream: cannot keep kernels in {root}; set NUMBA_CACHE_DIR", file=sys.stderr)
+    root = Path(tempfile.mkdtemp(prefix="sdstream-"))
+    atexit.register(shutil.rmtree, root, ignore_errors=True)
+    return root
+
+
+@functools.cache
+def _cache_folder(source_folder: Path) -> str:
+    """numba notices a change only in a kernel's own file, so the name covers all it may call."""
+    digest = hashlib.sha256(f"{numba.__version__} {numba.config.BOUNDSCHECK}".encode())
+    for path in sorted(_PACKAGE.rglob("*.py")):
+        source = path.read_bytes()
+        if path.parent.name == "native" or b"sdstream.native" in source:
+            digest.update(source)
+    return str(_cache_root() / f"{source_folder.name}-{digest.hexdigest()[:16]}")
+
+
+class _Locator(caching.InTreeCacheLocator):  # type: ignore[misc]
+    def get_cache_path(self) -> str:
+        return _cache_folder(Path(self._py_file).parent)
+
+
+class _Store(caching.CompileResultCacheImpl):  # type: ignore[misc]
+    _locator_classes = (_Locator,)
+
+
+class _Cache(caching.FunctionCache):  # type: ignore[misc]
+    _impl_class = _Store
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        try:
+            compiled = super().load_overload(sig, target_context)
+        except (pickle.UnpicklingError, EOFError):  # a crash cut the file short
+            self.flush()
+            compiled = None
+        if compiled is None:
+            _announce()
+        return compiled
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with contextlib.suppress(OSError):  # a full disk costs the next start time, no more
+            super().save_overload(sig, data)
+
+
+@functools.cache
+def _announce() -> None:
+    print("sdstream: compiling kernels for this machine; this happens once", file=sys.stderr)

@@ -1,0 +1,209 @@
+"""Hand a kernel many arrays and numbers as one address.
+
+numba spends about 60 ns on each array argument and counts references to it in every call. A
+`State` keeps the address and shape of each array in one block of memory instead:
+
+    class Counts(State):
+        table: F4x2
+        rows: int
+
+    @kernel
+    def add(address: int) -> None:
+        s = opened(Counts, address)
+        s.table[s.rows, 0] += 1
+        s.rows += 1
+
+Python assigns arrays, and both sides read and write numbers. A field may be another `State`.
+"""
+
+import typing
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeAlias, TypeVar
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import types
+from numba.core.imputils import lower_constant, lower_getattr_generic, lower_setattr_generic
+from numba.core.typing.templates import AttributeTemplate, infer_getattr
+from numba.extending import models, register_model, typeof_impl
+from numba.np.arrayobj import populate_array
+from numpy.typing import NDArray
+
+from sdstream.native.jit import intrinsic
+
+# An array's element type and number of dimensions.
+U1: TypeAlias = Annotated[NDArray[np.uint8], np.uint8, 1]
+U1x2: TypeAlias = Annotated[NDArray[np.uint8], np.uint8, 2]
+U1x3: TypeAlias = Annotated[NDArray[np.uint8], np.uint8, 3]
+U2: TypeAlias = Annotated[NDArray[np.uint16], np.uint16, 1]
+U2x2: TypeAlias = Annotated[NDArray[np.uint16], np.uint16, 2]
+I4: TypeAlias = Annotated[NDArray[np.int32], np.int32, 1]
+I4x2: TypeAlias = Annotated[NDArray[np.int32], np.int32, 2]
+I8: TypeAlias = Annotated[NDArray[np.int64], np.int64, 1]
+U8: TypeAlias = Annotated[NDArray[np.uint64], np.uint64, 1]
+U8x2: TypeAlias = Annotated[NDArray[np.uint64], np.uint64, 2]
+U8x3: TypeAlias = Annotated[NDArray[np.uint64], np.uint64, 3]
+F4: TypeAlias = Annotated[NDArray[np.float32], np.float32, 1]
+F4x2: TypeAlias = Annotated[NDArray[np.float32], np.float32, 2]
+F4x3: TypeAlias = Annotated[NDArray[np.float32], np.float32, 3]
+F8: TypeAlias = Annotated[NDArray[np.float64], np.float64, 1]
+F8x2: TypeAlias = Annotated[NDArray[np.float64], np.float64, 2]
+F8x3: TypeAlias = Annotated[NDArray[np.float64], np.float64, 3]
+
+S = TypeVar("S", bound="State")
+
+_WORD = ir.IntType(64)
+_LINE = 64
+
+
+def aligned(shape: int | tuple[int, ...], dtype: Any, fill: float = 0) -> NDArray[Any]:
+    """A new array that starts on a cache line, so that no vector load straddles two."""
+    n_bytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    raw = np.zeros(n_bytes + _LINE, np.uint8)
+    start = -raw.ctypes.data % _LINE
+    array = raw[start : start + n_bytes].view(dtype).reshape(shape)
+    if fill:
+        array.fill(fill)
+    return array
+
+
+class State:
+    """Fields declared by annotation. Arrays start empty, and numbers at zero."""
+
+    fields: ClassVar[dict[str, tuple[int, Any]]]  # name -> first word in the block, numba type
+    _n_words: ClassVar[int]
+
+    def __init_subclass__(cls) -> None:
+        cls.fields, cls._n_words = {}, 0
+        for name, hint in typing.get_type_hints(cls, include_extras=True).items():
+            if name in State.__annotations__:
+                continue
+            if hint in (int, float):
+                kind = types.int64 if hint is int else types.float64
+                setattr(cls, name, _number(cls._n_words, hint))
+            elif typing.get_origin(hint) is Annotated:
+                dtype, ndim = hint.__metadata__
+                kind = types.Array(numba.from_dtype(dtype), ndim, "C")
+            else:
+                kind = _Pointer(hint)
+            cls.fields[name] = cls._n_words, kind
+            cls._n_words += 1 + getattr(kind, "ndim", 0)
+
+    def __init__(self, **values: Any) -> None:
+        block = aligned(self._n_words, np.int64)
+        self._ints, self._floats = block.data, block.view(np.float64).data
+        self.address = block.ctypes.data
+        for name, (_, kind) in self.fields.items():
+            if name in values:
+                setattr(self, name, values.pop(name))
+            elif isinstance(kind, types.Array):
+                setattr(self, name, np.empty((0,) * kind.ndim, kind.dtype.name))
+        if values:
+            raise TypeError(f"{type(self).__name__} has no fields {sorted(values)}")
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+
+    if not TYPE_CHECKING:
+
+        def __setattr__(self, name, value):
+            word, kind = self.fields.get(name, (0, None))
+            if isinstance(kind, types.Array):
+                if (value.dtype.name, value.ndim, value.flags.carray) != (
+                    kind.dtype.name,
+                    kind.ndim,
+                    True,
+                ):
+                    raise TypeError(f"{name} must be a writable {kind}")
+                for i, number in enumerate((value.ctypes.data, *value.shape)):
+                    self._ints[word + i] = number
+            elif isinstance(kind, _Pointer):
+                self._ints[word] = value.address
+            super().__setattr__(name, value)
+
+
+def _number(word: int, kind: type) -> property:
+    view = "_ints" if kind is int else "_floats"
+    return property(
+        lambda state: getattr(state, view)[word],
+        lambda state, value: getattr(state, view).__setitem__(word, value),
+    )
+
+
+class _Pointer(types.Type):  # type: ignore[misc]
+    def __init__(self, cls: type[State]) -> None:
+        self.cls = cls
+        super().__init__(f"{cls.__module__}.{cls.__name__}*")
+
+
+class _Class(types.Opaque):  # type: ignore[misc]
+    def __init__(self, cls: type[State]) -> None:
+        self.cls = cls
+        super().__init__(f"{cls.__module__}.{cls.__name__}")
+
+
+class _PointerModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: _Pointer) -> None:
+        super().__init__(manager, kind, _WORD.as_pointer())
+
+
+class _Fields(AttributeTemplate):  # type: ignore[misc]
+    key = _Pointer
+
+    def generic_resolve(self, pointer: _Pointer, name: str) -> Any:
+        return pointer.cls.fields[name][1] if name in pointer.cls.fields else None
+
+
+def _field(context: Any, builder: Any, block: Any, word: int, kind: Any) -> Any:
+    place = builder.gep(block, [_WORD(word)])
+    return builder.bitcast(place, context.get_value_type(kind).as_pointer())
+
+
+def _get(context: Any, builder: Any, pointer: _Pointer, block: Any, name: str) -> Any:
+    word, kind = pointer.cls.fields[name]
+    if not isinstance(kind, types.Array):
+        return builder.load(_field(context, builder, block, word, kind))
+    data = builder.load(_field(context, builder, block, word, types.CPointer(kind.dtype)))
+    shape = [
+        builder.load(_field(context, builder, block, word + 1 + i, types.int64))
+        for i in range(kind.ndim)
+    ]
+    strides = [_WORD(kind.dtype.bitwidth // 8)]
+    for length in reversed(shape[1:]):
+        strides.insert(0, builder.mul(strides[0], length))
+    array = context.make_array(kind)(context, builder)
+    populate_array(array, data, shape, strides, strides[-1], meminfo=None)
+    return array._getvalue()
+
+
+def _set(context: Any, builder: Any, signature: Any, arguments: Any, name: str) -> None:
+    word, kind = signature.args[0].cls.fields[name]
+    value = context.cast(builder, arguments[1], signature.args[1], kind)
+    builder.store(value, _field(context, builder, arguments[0], word, kind))
+
+
+def _typeof_class(cls: type, context: Any, other: Any = typeof_impl.dispatch(type)) -> Any:
+    return _Class(cls) if issubclass(cls, State) else other(cls, context)
+
+
+register_model(_Pointer)(_PointerModel)
+register_model(_Class)(models.OpaqueModel)
+infer_getattr(_Fields)
+lower_getattr_generic(_Pointer)(_get)
+lower_setattr_generic(_Pointer)(_set)
+typeof_impl.register(type)(_typeof_class)
+lower_constant(_Class)(lambda context, *_: context.get_dummy_value())
+
+if TYPE_CHECKING:
+
+    def opened(cls: type[S], address: int) -> S:
+        """Inside a kernel, the state of this class that lives at this address."""
+
+else:
+
+    @intrinsic
+    def opened(typer, cls, address):
+        def generate(context, builder, signature, arguments):
+            return builder.inttoptr(arguments[1], _WORD.as_pointer())
+
+        return _Pointer(cls.cls)(cls, types.int64), generate
