@@ -24,6 +24,11 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
+def note(text: str) -> None:
+    """Tell the user something that is no part of the command's output."""
+    click.echo(printable(text), err=True)
+
+
 @contextmanager
 def explained() -> Iterator[None]:
     """Raise a `Failure` for every error that is not a fault in sdstream."""

@@ -1,0 +1,1 @@
+"""Reads users' files: bytes (`storage`), records (`formats`), then rows (`datafile`)."""

@@ -1,0 +1,93 @@
+"""The options of the commands that read a file. Importing this is cheap."""
+
+import codecs
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any
+
+import click
+
+Command = Callable[..., None]
+
+DEFAULT_SEED = 1
+
+
+@dataclass(frozen=True)
+class FileOptions:
+    """What a file's columns are for, and how to read them."""
+
+    target: str | None = None
+    id: str | None = None
+    weight: str | None = None
+    time: str | None = None
+    order_by: str | None = None
+    ignore: tuple[str, ...] = ()
+    categorical: tuple[str, ...] = ()
+    shuffle: bool = False
+    seed: int = DEFAULT_SEED
+    encoding: str | None = None
+    decimal: str | None = None
+    date_format: str | None = None
+    features: bool = True  # whether the other columns are read
+
+    def roles(self) -> list[str]:
+        """The columns that are named for a purpose."""
+        named = (self.target, self.id, self.weight, self.time, self.order_by)
+        return [name for name in named if name]
+
+
+def _names(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name.strip() for value in values for name in value.split(",") if name.strip())
+
+
+def _encoding(ctx: click.Context, param: click.Parameter, name: str | None) -> str | None:
+    try:
+        "".encode(name or "utf-8")
+        return name and codecs.lookup(name).name
+    except LookupError as error:
+        raise click.BadParameter(str(error)) from error
+
+
+_column = functools.partial(click.option, metavar="COLUMN")
+_columns = functools.partial(click.option, metavar="COLUMNS", multiple=True, callback=_names)
+
+OPTIONS = {
+    "target": _column("--target", "-t", required=True, help="The column of labels."),
+    "id": _column("--id", help="The column that names each row. It is not a feature."),
+    "weight": _column("--weight", help="The column of row weights."),
+    "time": _column("--time", help="The column of dates, for a --delay such as 3d."),
+    "ignore": _columns("--ignore", help="Columns that are not features, as in a,b."),
+    "categorical": _columns("--categorical", help="Columns whose numbers are only codes."),
+    "order_by": _column("--order-by", help="Take the rows in the order of these dates or numbers."),
+    "shuffle": click.option("--shuffle", is_flag=True, help="Take the rows in random order."),
+    "seed": click.option(
+        "--seed", type=click.IntRange(0), default=DEFAULT_SEED, show_default=True, metavar="N"
+    ),
+    "encoding": click.option("--encoding", callback=_encoding, help="Such as cp1252, if not UTF-8."),
+    "decimal": click.option("--decimal", type=click.Choice(".,"), help="The decimal mark."),
+    "date_format": click.option("--date-format", metavar="FORMAT", help="Such as %d/%m/%Y."),
+}
+SPELLING = ("encoding", "decimal", "date_format")
+LEARNING = ("target", "weight", "ignore", "categorical", "order_by", "shuffle", "seed", *SPELLING)
+PREDICTING = ("id", "ignore", "categorical", "order_by", *SPELLING)
+
+
+def file_options(*names: str) -> Callable[[Command], Command]:
+    """Add these `OPTIONS` to a command, and pass them on as one argument, `options`."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_options(**given: Any) -> None:
+            own = {f.name: given.pop(f.name) for f in fields(FileOptions) if f.name in names}
+            options = FileOptions(**own)
+            if options.shuffle and (options.order_by or options.time):
+                raise click.UsageError("--shuffle cannot be combined with --order-by or --time")
+            command(options=options, **given)
+
+        decorated: Command = with_options
+        for name in reversed(names):
+            decorated = OPTIONS[name](decorated)
+        return decorated
+
+    return decorate

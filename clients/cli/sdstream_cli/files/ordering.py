@@ -1,0 +1,42 @@
+"""Puts a file's rows in another order without holding them all in memory."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+BUCKET_ROWS = 2**16
+MAX_BUCKETS = 256
+RANK = "\0rank"
+
+
+def reordered(
+    tables: Iterable[pa.Table], order: NDArray[np.intp], scratch: Path
+) -> Iterator[pa.Table]:
+    """Rows `order[0]`, `order[1]`, ...: dealt into files by rank, then sorted a file at a time."""
+    ranks = np.empty_like(order)
+    ranks[order] = np.arange(len(order))
+    bucket_rows = max(BUCKET_ROWS, -(-len(order) // MAX_BUCKETS))
+    paths = [scratch / f"bucket-{start}" for start in range(0, len(order), bucket_rows)]
+    for path in paths:
+        path.write_bytes(b"")
+    for table in tables:
+        own, ranks = ranks[: len(table)], ranks[len(table) :]
+        ranked, buckets = table.append_column(RANK, pa.array(own)), own // bucket_rows
+        for bucket in np.unique(buckets):
+            # One Arrow stream a piece, since pieces of JSON may differ in their columns.
+            with paths[bucket].open("ab") as file, pa.ipc.new_stream(file, ranked.schema) as stream:
+                stream.write(ranked.filter(buckets == bucket))
+    for path in paths:
+        pieces = []
+        with pa.OSFile(bytes(path)) as file:
+            while file.tell() < file.size():
+                pieces.append(pa.ipc.open_stream(file).read_all())
+        path.unlink()
+        yield joined(pieces).sort_by(RANK).drop_columns(RANK)
+
+
+def joined(tables: list[pa.Table]) -> pa.Table:
+    return pa.concat_tables(tables, promote_options="default")

@@ -1,0 +1,62 @@
+"""Makes a file, an archive or a pipe into UTF-8 bytes that can be read more than once."""
+
+import io
+import lzma
+import shutil
+import sys
+import zipfile
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+
+from sdstream.errors import InputError
+
+ARROW_CODECS = {b"\x1f\x8b": "gzip", b"BZh91": "bz2", b"\x28\xb5\x2f\xfd": "zstd"}
+
+
+class Storage:
+    """The bytes of one input. What Arrow cannot open directly is first copied to `scratch`."""
+
+    def __init__(self, path: str, encoding: str | None, scratch: Path) -> None:
+        self._scratch = scratch
+        self.path = Path(path)
+        if path == "-":
+            self._copy(sys.stdin.buffer, "piped")
+        elif not self.path.is_file():
+            with self.path.open("rb") as pipe:
+                self._copy(pipe, "piped")
+        if self._starts_with(b"\xfd7zXZ"):
+            with lzma.open(self.path) as stream:
+                self._copy(stream, "unpacked")
+        elif self._starts_with(b"PK\x03\x04"):
+            self._unzip()
+        self.is_parquet = self._starts_with(b"PAR1")
+        if encoding and not self.is_parquet:
+            with pa.transcoding_input_stream(self.open(), encoding, "utf-8") as stream:
+                self._copy(stream, "decoded")
+
+    def open(self) -> Any:
+        codec = next((c for magic, c in ARROW_CODECS.items() if self._starts_with(magic)), None)
+        return pa.input_stream(pa.OSFile(bytes(self.path)), compression=codec)
+
+    def text(self) -> io.TextIOWrapper:
+        """The text, in which bytes that are not UTF-8 are lone surrogates."""
+        return io.TextIOWrapper(self.open(), "utf-8-sig", "surrogateescape", newline="")
+
+    def _starts_with(self, magic: bytes) -> bool:
+        with self.path.open("rb") as file:
+            return file.read(len(magic)) == magic
+
+    def _copy(self, stream: BinaryIO | Any, name: str) -> None:
+        with (self._scratch / name).open("wb") as copy:
+            shutil.copyfileobj(stream, copy)
+        self.path = self._scratch / name
+
+    def _unzip(self) -> None:
+        with zipfile.ZipFile(self.path) as archive:
+            names = [n for n in archive.namelist() if not n.endswith("/") and "__MACOSX" not in n]
+            if len(names) != 1:
+                raise InputError("is a workbook or an archive of many files; save one table as CSV")
+            with archive.open(names[0]) as stream:
+                self._copy(stream, "unpacked")

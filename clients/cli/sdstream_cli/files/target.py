@@ -1,0 +1,79 @@
+"""The column of labels: which rows have one, and whether they can be learned as they stand."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import pyarrow as pa
+
+from sdstream.batches import Coded
+from sdstream.errors import InputError
+from sdstream.rows import MAX_CLASSES, Label
+from sdstream_cli.files.cells import distinct_values, read_class
+
+SORTED_BY_CHANCE = 1e-4
+FEW_CLASSES = 50
+
+
+class Target:
+    def __init__(self, name: str, known: Iterable[Label], place: Callable[[int], str]) -> None:
+        self._name, self._place = name, place
+        self._known = {str(label): label for label in known}
+        self.counts: Counter[Label] = Counter()
+        self._runs = 0
+        self._last: Label | None = None
+
+    def read(self, column: pa.Array, first_row: int = 0) -> Coded[Label]:
+        """The labels, with a code of -1 for a row that has none."""
+        cells = distinct_values(column)
+        index: dict[Label, int] = {}
+        recode = np.full(len(cells.values), -1, np.int32)
+        for code, cell in enumerate(cells.values):
+            try:
+                label = read_class(cell, self._known)
+            except InputError as error:
+                place = self._place(first_row + int((cells.codes == code).argmax()))
+                raise InputError(
+                    f"{place}: column {self._name!r} is not a class ({error}); "
+                    "sdstream classifies, so cut a continuous target into ranges first"
+                ) from error
+            if label is not None:
+                recode[code] = index.setdefault(label, len(index))
+        return Coded(recode[cells.codes], list(index))
+
+    def see(self, labels: Coded[Label]) -> None:
+        codes = labels.codes[labels.codes >= 0]
+        if len(codes):
+            self.counts.update(dict(zip(labels.values, np.bincount(codes).tolist(), strict=True)))
+            self._runs += np.count_nonzero(np.diff(codes)) + (labels.values[codes[0]] != self._last)
+            self._last = labels.values[codes[-1]]
+        if len(self.counts) > MAX_CLASSES:
+            raise InputError(
+                f"column {self._name!r} is not a class: it has over {MAX_CLASSES:,} values"
+            )
+
+    def check(self, order_matters: bool) -> None:
+        counts, rows = self.counts, self.counts.total()
+        if not rows:
+            raise InputError(f"no row has a label in column {self._name!r}")
+        new_numbers = sum(type(c) is int and str(c) not in self._known for c in counts)
+        if new_numbers > max(FEW_CLASSES, rows / 4):
+            raise InputError(
+                f"column {self._name!r} is not a class: {rows:,} rows hold {len(counts):,} "
+                "different numbers; cut a continuous target into ranges first"
+            )
+        # The chance that rows in random order fall into one run per class.
+        log_chance = sum(math.lgamma(n + 1) for n in (len(counts), *counts.values()))
+        log_chance -= math.lgamma(rows + 1)
+        if order_matters and self._runs == len(counts) and log_chance < math.log(SORTED_BY_CHANCE):
+            raise InputError(
+                f"is sorted by its target {self._name!r}, which would teach the model that only "
+                f"{self._last!r} exists; give --shuffle, or --order-by a column of times"
+            )
+
+    def lookalikes(self) -> list[str]:
+        """Classes that differ from another only in letter case."""
+        texts = {label for label in (*self.counts, *self._known.values()) if isinstance(label, str)}
+        spellings = Counter(text.casefold() for text in texts if len(text) > 1)
+        return sorted(text for text in texts if spellings[text.casefold()] > 1)
