@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from sdstream.batches import Coded, Floats, Table
 from sdstream.errors import InputError
@@ -71,7 +72,7 @@ class DataFile:
         self._by_fold = {fold(name): name for name in features}
         self._remarked: set[str] = set()
         self._spellings: dict[str, Spelling] = {}
-        self._order = None
+        self._order: NDArray[np.intp] | None = None
         with self._blamed():
             self.storage = Storage(path, options.encoding, scratch)
             self._format = open_format(self.storage, [*options.roles(), *features])
@@ -154,7 +155,9 @@ class DataFile:
                     if fold(name) not in codes:
                         survey.see(name, column.chunk(0), self.rows)
             if options.id and _find(options.id, self.columns) is not None:
-                self._refuse(pc.equal(_ids(table, options.id), ""), self.rows, options.id, "is empty")
+                self._refuse(
+                    pc.equal(_ids(table, options.id), ""), self.rows, options.id, "is empty"
+                )
             self.rows += len(table)
         for name in (*options.roles(), *options.ignore, *options.categorical):
             self.column(name)

@@ -113,7 +113,7 @@ class Csv:
                     column_names=keys,
                 ),
                 pyarrow.csv.ParseOptions(
-                    self._separator,
+                    delimiter=self._separator,
                     newlines_in_values=True,
                     invalid_row_handler=lambda row: (
                         "error" if row.text.replace(self._separator, "").strip() else "skip"
@@ -237,9 +237,9 @@ class Parquet:
         self._storage = storage
 
     def tables(self, wanted: Wanted) -> Iterator[pa.Table]:
-        import pyarrow.parquet
+        from pyarrow import parquet
 
-        with pyarrow.parquet.ParquetFile(
+        with parquet.ParquetFile(
             self._storage.open(), buffer_size=2**16, pre_buffer=False
         ) as file:
             names = [n for n in file.schema_arrow.names if not n.startswith("__index_level_")]

@@ -64,7 +64,9 @@ OPTIONS = {
     "seed": click.option(
         "--seed", type=click.IntRange(0), default=DEFAULT_SEED, show_default=True, metavar="N"
     ),
-    "encoding": click.option("--encoding", callback=_encoding, help="Such as cp1252, if not UTF-8."),
+    "encoding": click.option(
+        "--encoding", callback=_encoding, help="Such as cp1252, if not UTF-8."
+    ),
     "decimal": click.option("--decimal", type=click.Choice(".,"), help="The decimal mark."),
     "date_format": click.option("--date-format", metavar="FORMAT", help="Such as %d/%m/%Y."),
 }
