@@ -6,6 +6,7 @@ import functools
 import hashlib
 import os
 import pickle
+import re
 import shutil
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from numba.core import caching
 F = TypeVar("F", bound=Callable[..., Any])
 
 _PACKAGE = Path(__file__).parent.parent
+_IMPORT = re.compile(r"^from sdstream\.([\w.]+) import", re.MULTILINE)
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
@@ -48,7 +50,7 @@ def inline(function: F) -> F:
 
 def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
     """numba's `intrinsic`: a function that writes LLVM code."""
-    return cast(Callable[..., Any], numba.extending.intrinsic(function))
+    return cast(Callable[..., Any], numba.extending.intrinsic(prefer_literal=True)(function))
 
 
 @functools.cache
@@ -67,19 +69,35 @@ def _cache_root() -> Path:
 
 
 @functools.cache
-def _cache_folder(source_folder: Path) -> str:
-    """numba notices a change only in a kernel's own file, so the name covers all it may call."""
+def _cache_folder(source_file: Path) -> str:
+    """numba notices a change only in a kernel's own file, so the name covers all it may call.
+
+    Kernel files must therefore import each other as `from sdstream.package.module import name`.
+    """
     digest = hashlib.sha256(f"{numba.__version__} {numba.config.BOUNDSCHECK}".encode())
-    for path in sorted(_PACKAGE.rglob("*.py")):
-        source = path.read_bytes()
-        if path.parent.name == "native" or b"sdstream.native" in source:
-            digest.update(source)
-    return str(_cache_root() / f"{source_folder.name}-{digest.hexdigest()[:16]}")
+    for path in sorted(_imported(source_file, set())):
+        digest.update(path.read_bytes())
+    return str(_cache_root() / f"{source_file.stem}-{digest.hexdigest()[:16]}")
+
+
+def _imported(path: Path, found: set[Path]) -> set[Path]:
+    """This file and, through its imports, every compiled module of ours that it can reach."""
+    found.add(path)
+    for module in _IMPORT.findall(path.read_text("utf-8")):
+        source = _PACKAGE / f"{module.replace('.', '/')}.py"
+        if source not in found and source.exists() and _is_compiled(source):
+            _imported(source, found)
+    return found
+
+
+@functools.cache
+def _is_compiled(path: Path) -> bool:
+    return path.parent.name == "native" or b"sdstream.native" in path.read_bytes()
 
 
 class _Locator(caching.InTreeCacheLocator):  # type: ignore[misc]
     def get_cache_path(self) -> str:
-        return _cache_folder(Path(self._py_file).parent)
+        return _cache_folder(Path(self._py_file))
 
 
 class _Store(caching.CompileResultCacheImpl):  # type: ignore[misc]

@@ -16,6 +16,8 @@ numba spends about 60 ns on each array argument and counts references to it in e
 Python assigns arrays, and both sides read and write numbers. A field may be another `State`.
 """
 
+import functools
+import math
 import typing
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeAlias, TypeVar
 
@@ -58,7 +60,7 @@ _LINE = 64
 
 def aligned(shape: int | tuple[int, ...], dtype: Any, fill: float = 0) -> NDArray[Any]:
     """A new array that starts on a cache line, so that no vector load straddles two."""
-    n_bytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    n_bytes = math.prod(shape if isinstance(shape, tuple) else (shape,)) * np.dtype(dtype).itemsize
     raw = np.zeros(n_bytes + _LINE, np.uint8)
     start = -raw.ctypes.data % _LINE
     array = raw[start : start + n_bytes].view(dtype).reshape(shape)
@@ -97,7 +99,7 @@ class State:
             if name in values:
                 setattr(self, name, values.pop(name))
             elif isinstance(kind, types.Array):
-                setattr(self, name, np.empty((0,) * kind.ndim, kind.dtype.name))
+                setattr(self, name, np.empty((0,) * kind.ndim, _dtype(kind)))
         if values:
             raise TypeError(f"{type(self).__name__} has no fields {sorted(values)}")
 
@@ -109,17 +111,19 @@ class State:
         def __setattr__(self, name, value):
             word, kind = self.fields.get(name, (0, None))
             if isinstance(kind, types.Array):
-                if (value.dtype.name, value.ndim, value.flags.carray) != (
-                    kind.dtype.name,
-                    kind.ndim,
-                    True,
-                ):
+                fits = value.dtype == _dtype(kind) and value.ndim == kind.ndim
+                if not (fits and value.flags.carray):
                     raise TypeError(f"{name} must be a writable {kind}")
                 for i, number in enumerate((value.ctypes.data, *value.shape)):
                     self._ints[word + i] = number
             elif isinstance(kind, _Pointer):
                 self._ints[word] = value.address
             super().__setattr__(name, value)
+
+
+@functools.cache
+def _dtype(kind: Any) -> np.dtype[Any]:
+    return np.dtype(kind.dtype.name)
 
 
 def _number(word: int, kind: type) -> property:
@@ -182,8 +186,11 @@ def _set(context: Any, builder: Any, signature: Any, arguments: Any, name: str) 
     builder.store(value, _field(context, builder, arguments[0], word, kind))
 
 
-def _typeof_class(cls: type, context: Any, other: Any = typeof_impl.dispatch(type)) -> Any:
-    return _Class(cls) if issubclass(cls, State) else other(cls, context)
+_typeof_other_class = typeof_impl.dispatch(type)
+
+
+def _typeof_class(cls: type, context: Any) -> Any:
+    return _Class(cls) if issubclass(cls, State) else _typeof_other_class(cls, context)
 
 
 register_model(_Pointer)(_PointerModel)
