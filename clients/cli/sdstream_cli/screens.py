@@ -96,7 +96,7 @@ def score_table(reports: dict[str, Report], extra: Iterable[Sequence[str]] = ())
     return table(["", *reports], [*rows, *extra])
 
 
-def class_table(report: Report) -> Table:
+def class_table(report: Report, title: str = "class") -> Table:
     """Each class's figures, and what it was taken for."""
     classes, confusion = report["per_class"], report["confusion"]
     order = sorted(range(len(classes)), key=lambda c: -classes[c]["rows"])
@@ -111,7 +111,7 @@ def class_table(report: Report) -> Table:
         label, n_rows, precision, recall = classes[c].values()
         rows.append([label, count(n_rows), percent(precision), percent(recall), *taken])
     said = [f"as {classes[c]['label']}" for c in order] if is_small else ["most mistaken for"]
-    return table(["class", "rows", "precision", "recall", *said], rows)
+    return table([title, "rows", "precision", "recall", *said], rows)
 
 
 @contextmanager

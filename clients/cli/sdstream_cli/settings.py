@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -16,6 +17,28 @@ set_option = click.option(
     help="A setting of the model, such as size=small or balanced=true.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+class NewFile(click.Path):
+    """A file to write. It is checked before the work, so that a slip does not waste the run."""
+
+    def __init__(self, *suffixes: str) -> None:
+        super().__init__(dir_okay=False, writable=True, readable=False, path_type=Path)
+        self._suffixes = suffixes
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        path = Path(str(super().convert(value, param, ctx)))
+        if not path.parent.is_dir():
+            self.fail(f"there is no folder {str(path.parent)!r}", param, ctx)
+        if self._suffixes and path.suffix.lower() not in self._suffixes:
+            self.fail(f"the name must end in {' or '.join(self._suffixes)}", param, ctx)
+        return path
+
+
+def refuse_overwrite(source: str | Path | None, *outputs: Path | None) -> None:
+    for output in filter(None, outputs):
+        if source and output.resolve() == Path(source).resolve():
+            raise click.UsageError(f"{output} is also an input, and would be overwritten")
 
 
 def read_settings(pairs: Iterable[str]) -> dict[str, Any]:

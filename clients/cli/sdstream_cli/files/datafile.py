@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -94,6 +95,11 @@ class DataFile:
         hint = "did you mean" if near else "its columns are"
         listed = ", ".join(map(repr, near or list(self.columns)[:20]))
         raise InputError(f"has no column {name!r}; {hint} {listed}{'?' if near else ''}")
+
+    def settings(self) -> dict[str, Any]:
+        """What a new model must be told, so that these columns mean the same in later rows."""
+        codes = [self.column(name) for name in self._options.categorical]
+        return {"categorical": codes} if codes else {}
 
     def chunks(self, skip: int = 0) -> Iterator[Chunk]:
         """The rows after the first `skip`. Each chunk is read while the last one is being used."""

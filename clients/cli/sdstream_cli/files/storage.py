@@ -2,6 +2,7 @@
 
 import io
 import lzma
+import re
 import shutil
 import sys
 import zipfile
@@ -12,7 +13,7 @@ import pyarrow as pa
 
 from sdstream.errors import InputError
 
-ARROW_CODECS = {b"\x1f\x8b": "gzip", b"BZh91": "bz2", b"\x28\xb5\x2f\xfd": "zstd"}
+ARROW_CODECS = {rb"\x1f\x8b": "gzip", rb"BZh\d1AY": "bz2", rb"\x28\xb5\x2f\xfd": "zstd"}
 
 
 class Storage:
@@ -46,7 +47,7 @@ class Storage:
 
     def _starts_with(self, magic: bytes) -> bool:
         with self.path.open("rb") as file:
-            return file.read(len(magic)) == magic
+            return bool(re.match(magic, file.read(8)))
 
     def _copy(self, stream: BinaryIO | Any, name: str) -> None:
         with (self._scratch / name).open("wb") as copy:
