@@ -137,6 +137,7 @@ REFUSED = {
     "line 2: '01/02/2024'.*--date-format": "a,y\n01/02/2024,p\n",
     "line 4: column 'y' is not a class": "a,y\n1,2\n\n1,2.5\n",
     "not a class: 99 rows hold 99": "a,y\n" + "".join(f"1,{i}\n" for i in range(99)),
+    "row of totals": "a,y\n" + "1,1\n1,0\n" * 15 + "30,15\n",
     "no row has a label": "a,y\n1,\n",
     "sorted by its target.*--shuffle": "a,y\n" + "1,p\n" * 20 + "1,q\n" * 20,
     "line 3: 'a' is over 65,536 bytes": "a,y\n1,p\n" + "x" * 70_000 + ",q\n",
@@ -181,7 +182,9 @@ TEXTS = st.one_of(
     st.floats().map(repr),
     st.integers(-(2**60), 2**60).map(str),
     st.datetimes(dt.datetime(1890, 1, 1), dt.datetime(2210, 1, 1)).map(str),
-    st.from_regex(r"20[0-9]{2}-[01][0-9]-[0-3][0-9](T[0-2][0-9]:[0-6]0(:[0-6]0)?)?Z?", fullmatch=True),
+    st.from_regex(
+        r"20[0-9]{2}-[01][0-9]-[0-3][0-9](T[0-2][0-9]:[0-6]0(:[0-6]0)?)?Z?", fullmatch=True
+    ),
     st.sampled_from([None, "NA", "?", "null", "inf", "true", "0x10", "1_000", "\u0663"]),
 )
 

@@ -35,7 +35,9 @@ def show_json(data: Any) -> None:
     click.echo(json.dumps(data))
 
 
-def table(header: Sequence[Any], rows: Iterable[Sequence[Any]], left: Sequence[int] = (0,)) -> Table:
+def table(
+    header: Sequence[Any], rows: Iterable[Sequence[Any]], left: Sequence[int] = (0,)
+) -> Table:
     """Figures are set right, and the columns in `left` left. No cell is read as markup."""
     grid = Table(box=None, pad_edge=False, show_header=any(name != "" for name in header))
     for j, name in enumerate(header):

@@ -149,9 +149,11 @@ class DataFile:
         survey = Survey(options.decimal, options.date_format)
         codes = {fold(name) for name in (options.target, options.id, *options.categorical) if name}
         for table in self._tables():
+            used = np.ones(len(table), bool)
             if options.target:
                 labels = self.target.read(_column(table, options.target), self.rows)
                 self.target.see(labels)
+                used = labels.codes >= 0
             for name, column in zip(table.column_names, table.columns, strict=True):
                 if column.type == pa.string():
                     lengths = pc.binary_length(column)
@@ -161,9 +163,8 @@ class DataFile:
                     if fold(name) not in codes:
                         survey.see(name, column.chunk(0), self.rows)
             if options.id and _find(options.id, self.columns) is not None:
-                self._refuse(
-                    pc.equal(_ids(table, options.id), ""), self.rows, options.id, "is empty"
-                )
+                empty = pc.and_(pc.equal(_ids(table, options.id), ""), used)
+                self._refuse(empty, self.rows, options.id, "is empty")
             self.rows += len(table)
         for name in (*options.roles(), *options.ignore, *options.categorical):
             self.column(name)
@@ -213,7 +214,7 @@ class DataFile:
             self._order = np.concatenate(keys).argsort(kind="stable")
 
     def _refuse(self, faulty: pa.Array, first_row: int, name: str, cause: str) -> None:
-        if (row := pc.index(faulty, True).as_py()) >= 0:
+        if (row := pc.index(pa.array(faulty), True).as_py()) >= 0:
             raise InputError(f"{self._format.place(first_row + row)}: {name!r} {cause}")
 
     def _numbers(self, table: pa.Table, name: str) -> Floats:

@@ -239,9 +239,7 @@ class Parquet:
     def tables(self, wanted: Wanted) -> Iterator[pa.Table]:
         from pyarrow import parquet
 
-        with parquet.ParquetFile(
-            self._storage.open(), buffer_size=2**16, pre_buffer=False
-        ) as file:
+        with parquet.ParquetFile(self._storage.open(), buffer_size=2**16, pre_buffer=False) as file:
             names = [n for n in file.schema_arrow.names if not n.startswith("__index_level_")]
             names = list(filter(wanted, names))
             schema = pa.schema((n, _plain_type(file.schema_arrow.field(n))) for n in names)

@@ -14,6 +14,7 @@ from sdstream_cli.files.cells import distinct_values, read_class
 
 SORTED_BY_CHANCE = 1e-4
 FEW_CLASSES = 50
+FEW_ROWS = 20
 
 
 class Target:
@@ -63,6 +64,15 @@ class Target:
                 f"column {self._name!r} is not a class: {rows:,} rows hold {len(counts):,} "
                 "different numbers; cut a continuous target into ranges first"
             )
+        terms = [label * n for label, n in counts.items() if type(label) is int]
+        last = self._last
+        if (
+            rows > FEW_ROWS
+            and type(last) is int
+            and counts[last] == 1
+            and sum(terms) == 2 * last > 2
+        ):
+            raise InputError(f"ends in a row of totals, whose {last} is no class; delete that row")
         # The chance that rows in random order fall into one run per class.
         log_chance = sum(math.lgamma(n + 1) for n in (len(counts), *counts.values()))
         log_chance -= math.lgamma(rows + 1)
