@@ -1,0 +1,128 @@
+"""What the blocking and the async client share: their settings, and the form of an operation."""
+
+import abc
+import copy
+import functools
+import math
+import weakref
+from collections.abc import Callable, Coroutine, Sequence
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    ParamSpec,
+    Protocol,
+    Self,
+    TypeVar,
+    cast,
+    overload,
+)
+
+from sdstream_client import wire
+from sdstream_client.link import Access, File, Link, Plan
+from sdstream_client.routing import Work, make_router
+from sdstream_client.wire import Message
+
+if TYPE_CHECKING:
+    from sdstream_client.async_client import AsyncClient
+    from sdstream_client.client import Client
+
+P = ParamSpec("P")
+T = TypeVar("T", covariant=True)
+
+
+class Operation(Protocol[P, T]):
+    """Tells type checkers that a method returns its result, or on `AsyncClient` a coroutine."""
+
+    @overload
+    def __get__(self, client: "Client", owner: type) -> Callable[P, T]: ...
+    @overload
+    def __get__(
+        self, client: "AsyncClient", owner: type
+    ) -> Callable[P, Coroutine[Any, Any, T]]: ...
+
+
+def operation(plan: Callable[Concatenate[Any, P], Plan[T]]) -> Operation[P, T]:
+    """Turn a method that returns a plan into one that runs it."""
+
+    @functools.wraps(plan)
+    def method(self: "BaseClient", /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        return self._run(plan(self, *args, **kwargs))
+
+    return cast(Operation[P, T], method)
+
+
+class BaseClient(abc.ABC):
+    def __init__(
+        self,
+        endpoint: str | Sequence[str] | None = None,
+        model: str = wire.DEFAULT_MODEL,
+        *,
+        timeout: float | None = None,
+        key: File | None = None,
+        server_key: File | None = None,
+        max_stale: float = math.inf,
+    ) -> None:
+        """Nothing is sent until the first call.
+
+        Parameters
+        ----------
+        endpoint
+            The daemon's address, by default the local daemon's. For a cluster, all of its
+            addresses, as a list or joined by commas.
+        model
+            The name of the model that the calls are about.
+        timeout
+            Seconds to wait for a reply, resending across restarts of the daemon. The default is
+            30, or 3 if no daemon has been found yet.
+        key, server_key
+            For CURVE: the files of this client's secret key and of the daemon's public key.
+        max_stale
+            In a cluster, how many seconds a replica may be behind and still answer predictions.
+            With 0 the writer answers them all.
+        """
+        self.model = wire.read_model_name(model)
+        self._router = make_router(endpoint, Access(timeout, key, server_key), max_stale)
+        self._origin: BaseClient | None = None
+        weakref.finalize(self, self._router.close).atexit = False
+
+    @abc.abstractmethod
+    def _run(self, plan: Plan[Any]) -> Any: ...
+
+    def for_model(self, model: str) -> Self:
+        """A client for another model, on the same connections."""
+        other = copy.copy(self)
+        other.model = wire.read_model_name(model)
+        other._origin = self._origin or self  # the connections close with their first client
+        return other
+
+    def close(self) -> None:
+        """Close the connections. A later call would open new ones."""
+        self._router.close()
+
+    @operation
+    def call(self, op: str, **fields: Any) -> Plan[Any]:
+        """Any operation of the protocol, with its fields and result as they are on the wire."""
+        return self._write({"op": op, **fields})
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({','.join(self._router.endpoints)!r}, model={self.model!r})"
+
+    def _request(self, message: Message, writes: bool = False) -> Work[Any]:
+        def work(link: Link) -> Plan[Any]:
+            message["model"] = self.model
+            if writes:
+                message["client"] = link.client
+            return link.result(link.send(message))
+
+        return work
+
+    def _ask(self, message: Message) -> Plan[Any]:
+        """A read that a replica may answer."""
+        return self._router.to_any(self.model, self._request(message))
+
+    def _read(self, message: Message) -> Plan[Any]:
+        return self._router.to_writer(self.model, self._request(message))
+
+    def _write(self, message: Message) -> Plan[Any]:
+        return self._router.to_writer(self.model, self._request(message, writes=True))

@@ -1,0 +1,226 @@
+"""Which daemon gets a request: the only one, or in a cluster the model's writer or a replica."""
+
+import contextlib
+import itertools
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias, TypeVar
+
+from sdstream.errors import InputError
+from sdstream_client import wire
+from sdstream_client.errors import UnknownModelError
+from sdstream_client.link import PAUSE, Access, Link, NoDaemonError, Plan, ReplyTimeoutError
+
+T = TypeVar("T")
+Work: TypeAlias = Callable[[Link], Plan[T]]
+
+HASTE = 1.0  # seconds of silence after which a prediction goes to another daemon
+
+
+class Router:
+    """Routes to a single daemon.
+
+    Each operation borrows a link for itself. That is all it takes to share a client between
+    threads and tasks, and a long batch holds up nobody else.
+    """
+
+    def __init__(self, endpoints: Sequence[str], access: Access) -> None:
+        self.endpoints = endpoints
+        self.access = access
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._pid = os.getpid()
+        self._idle: dict[str, list[Link]] = {endpoint: [] for endpoint in self.endpoints}
+
+    def _check_fork(self) -> None:
+        # The parent's links, and so its client ids, are dropped. pyzmq leaves their sockets open.
+        if self._pid != os.getpid():
+            self._start_afresh()
+
+    def use(self, endpoint: str, work: Work[T]) -> Plan[T]:
+        self._check_fork()
+        idle = self._idle[endpoint]
+        try:
+            link = idle.pop()
+        except IndexError:
+            link = Link(endpoint, self.access)
+        try:
+            return (yield from work(link))
+        finally:
+            if link.unanswered or link.replies:
+                link.close()
+            else:
+                link.haste = None
+                idle.append(link)
+
+    def to_writer(self, model: str, work: Work[T]) -> Plan[T]:
+        return self.use(self.endpoints[0], work)
+
+    def to_any(self, model: str, work: Work[T]) -> Plan[T]:
+        """For work that changes nothing, and may be done again elsewhere."""
+        return self.use(self.endpoints[0], work)
+
+    def to_each_writer(self, work: Work[T]) -> Plan[list[T]]:
+        return [(yield from self.use(self.endpoints[0], work))]
+
+    def close(self) -> None:
+        self._check_fork()
+        for idle in self._idle.values():
+            with contextlib.suppress(IndexError):
+                while True:
+                    idle.pop().close()
+
+
+class Role(NamedTuple):
+    writes: bool
+    shard: int
+
+
+class ClusterRouter(Router):
+    """Routes among a cluster's daemons, by what each says of itself.
+
+    A daemon that has not answered yet, or has failed, has a `hello` waiting for it on a link of its
+    own. It gets predictions again once it answers that, so no caller waits to find out.
+    """
+
+    def __init__(self, endpoints: Sequence[str], access: Access, max_stale: float) -> None:
+        self._max_stale = max_stale
+        self._roles: dict[str, Role] = {}
+        self._n_shards = 0
+        self._turns = itertools.count(os.urandom(1)[0])
+        super().__init__(endpoints, access)
+
+    def _start_afresh(self) -> None:
+        super()._start_afresh()
+        self._lock = threading.RLock()
+        self._probes: dict[str, Link] = {}
+        self._up: dict[int, list[str]] = {}  # by shard
+        self._suspects = set(self.endpoints)
+        self._next_look = 0.0
+
+    def _look(self) -> None:
+        """Greet the suspects and take in their answers, without waiting."""
+        self._check_fork()
+        if not self._suspects or time.monotonic() < self._next_look:
+            return
+        with self._lock:
+            for endpoint in list(self._suspects):
+                if endpoint not in self._probes:
+                    self._probes[endpoint] = Link(endpoint, self.access)
+                    self._probes[endpoint].send({"op": "hello"})
+                probe = self._probes[endpoint]
+                try:
+                    if probe.socket.poll(0):
+                        probe.receive(probe.socket.recv())
+                    else:
+                        probe.mend()
+                    for hello in probe.replies.values():
+                        self._admit(endpoint, wire.field(hello, "result", dict))
+                except Exception:
+                    self._probes.pop(endpoint).close()
+                    raise
+                if probe.replies:
+                    self._probes.pop(endpoint).close()
+            self._next_look = time.monotonic() + PAUSE * len(self._suspects)
+
+    def _admit(self, endpoint: str, hello: wire.Message) -> None:
+        shard, n_shards = hello["shard"]
+        role = Role(hello["role"] == "writer", shard)
+        rival = role.writes and self._writer(shard) not in (None, endpoint)
+        if rival or self._n_shards not in (0, n_shards):
+            raise InputError(
+                f"these endpoints are not one cluster: {endpoint} is a {hello['role']} of shard "
+                f"{shard}/{n_shards}, which does not fit {', '.join(self._roles)}"
+            )
+        self._n_shards = n_shards
+        self._roles = self._roles | {endpoint: role}
+        self._suspects.remove(endpoint)
+        self._up[shard] = [*self._up.get(shard, []), endpoint]
+
+    def _suspect(self, endpoint: str) -> None:
+        with self._lock:
+            self._suspects.add(endpoint)
+            shard = self._roles[endpoint].shard
+            self._up[shard] = [other for other in self._up[shard] if other != endpoint]
+
+    def _writer(self, shard: int) -> str | None:
+        return next((place for place, role in self._roles.items() if role == (True, shard)), None)
+
+    def _shard(self, model: str) -> int:
+        return wire.shard_of(model, self._n_shards or 1)
+
+    def _wait(self, since: float, wanted: str) -> Plan[None]:
+        """Pause, unless it is time to give up."""
+        if time.monotonic() - since > self.access.patience(bool(self._roles)):
+            silent = ", ".join(sorted(self._suspects))
+            reason = f"no answer from {silent}" if silent else "it is not among the endpoints"
+            raise NoDaemonError(f"{wanted} cannot be reached: {reason}")
+        yield None
+        self._look()
+
+    def to_writer(self, model: str, work: Work[T]) -> Plan[T]:
+        since = time.monotonic()
+        while not (writer := self._writer(self._shard(model))):
+            yield from self._wait(since, f"the writer of model {model!r}")
+        return (yield from self.use(writer, work))
+
+    def to_each_writer(self, work: Work[T]) -> Plan[list[T]]:
+        since = time.monotonic()
+        results: list[T] = []
+        while len(results) < (self._n_shards or 1):
+            if writer := self._writer(len(results)):
+                results.append((yield from self.use(writer, work)))
+            else:
+                yield from self._wait(since, f"the writer of shard {len(results)}")
+        return results
+
+    def to_any(self, model: str, work: Work[T]) -> Plan[T]:
+        if not self._max_stale:
+            return (yield from self.to_writer(model, work))
+        since = time.monotonic()
+        behind = set()  # replicas that lack the model, or whose copy is too old
+
+        def attempt(link: Link) -> Plan[tuple[T, float]]:
+            link.haste = HASTE if len(choices) > 1 else self.access.patience(True)
+            return (yield from work(link)), link.stale_seconds
+
+        self._look()
+        while True:
+            choices = [up for up in self._up.get(self._shard(model), []) if up not in behind]
+            if choices:
+                endpoint = choices[next(self._turns) % len(choices)]
+                try:
+                    result, stale_seconds = yield from self.use(endpoint, attempt)
+                    if stale_seconds <= self._max_stale:
+                        return result
+                    behind.add(endpoint)
+                except UnknownModelError:
+                    if self._roles[endpoint].writes:
+                        raise
+                    behind.add(endpoint)
+                except (NoDaemonError, ReplyTimeoutError):
+                    self._suspect(endpoint)
+            if len(choices) <= 1:
+                yield from self._wait(since, f"a daemon that holds model {model!r}")
+
+    def close(self) -> None:
+        super().close()
+        with self._lock:
+            while self._probes:
+                self._probes.popitem()[1].close()
+
+
+def make_router(endpoint: str | Sequence[str] | None, access: Access, max_stale: float) -> Router:
+    given = wire.default_endpoint() if endpoint is None else endpoint
+    listed = given.split(",") if isinstance(given, str) else given
+    endpoints = list(dict.fromkeys(one.strip() for one in listed))
+    if not endpoints:
+        raise InputError("the list of endpoints is empty")
+    if not max_stale >= 0:
+        raise InputError(f"max_stale must be 0 seconds or more, not {max_stale!r}")
+    if len(endpoints) == 1:
+        return Router(endpoints, access)
+    return ClusterRouter(endpoints, access, max_stale)

@@ -1,0 +1,164 @@
+"""Batches of any size: checked whole, cut into chunks, pipelined, and their answers joined."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdstream.batches import Batch, Coded, Floats, Table
+from sdstream.errors import InputError, LimitError
+from sdstream.rows import Label
+from sdstream_client import wire
+from sdstream_client.errors import DaemonError, IdConflictError, StaleRequestError
+from sdstream_client.link import Link, Plan
+from sdstream_client.wire import Message
+
+WINDOW = 4  # chunks in flight: the daemon stores the next ones while it learns the first
+
+_LARGEST_CHUNK = wire.MAX_MESSAGE_BYTES // 2
+_FEWEST_ROWS = 64  # each chunk repeats the column names, so wide tables get larger chunks
+_FRAMING = 1024
+
+
+@dataclass
+class Rows:
+    """The checked parts of a request about many rows."""
+
+    n_rows: int
+    batch: Batch | None = None
+    labels: Coded[Label] | None = None
+    weights: Floats | None = None
+    ids: list[str] | None = None
+
+    def fields(self, rows: slice) -> Message:
+        return {
+            "X": None if self.batch is None else wire.pack_batch(self.batch[rows]),
+            "y": None if self.labels is None else wire.pack_coded(self.labels[rows]),
+            "w": None if self.weights is None else wire.pack_weights(self.weights[rows]),
+            "ids": None if self.ids is None else self.ids[rows],
+        }
+
+    def cut(self) -> list[slice]:
+        """Chunks that each fit a message. An empty batch is one empty chunk."""
+        if not self.n_rows:
+            return [slice(0, 0)]
+        header, sizes = self._sizes()
+        room = wire.MAX_MESSAGE_BYTES - header
+        if sizes.max() > room:
+            raise LimitError(
+                f"row {sizes.argmax():,} alone is over the message_bytes limit "
+                f"of {wire.MAX_MESSAGE_BYTES:,}"
+            )
+        ends = np.cumsum(sizes)
+        wanted = max(wire.CHUNK_BYTES, _FEWEST_ROWS * int(ends[-1]) // self.n_rows)
+        budget = min(wanted, _LARGEST_CHUNK, room)
+        chunks, start = [], 0
+        while start < self.n_rows:
+            fits = int(ends.searchsorted(ends[start] - sizes[start] + budget, "right"))
+            stop = min(max(fits, start + 1), start + wire.MAX_BATCH_ROWS)
+            chunks.append(slice(start, stop))
+            start = stop
+        return chunks
+
+    def _sizes(self) -> tuple[int, NDArray[np.int64]]:
+        """Upper bounds on the bytes that each chunk takes, and on those that each row adds."""
+        header, sizes = _FRAMING, np.full(self.n_rows, 0 if self.weights is None else 8)
+        coded: list[Coded[Any]] = [] if self.labels is None else [self.labels]
+        if isinstance(self.batch, Table):
+            header += len(wire.encode(wire.pack_batch(self.batch[:0]))) + 16 * len(self.batch.texts)
+            sizes += 8 * len(self.batch.names)
+            coded += self.batch.texts.values()
+        elif self.batch is not None:
+            sizes += [len(wire.encode(row)) for row in self.batch]
+        for column in coded:
+            sizes += 4 + _value_sizes([*column.values, ""])[column.codes]
+        if self.ids is not None:
+            sizes += _value_sizes(self.ids)
+        return header, sizes
+
+
+def _value_sizes(values: Sequence[Label]) -> NDArray[np.int64]:
+    return np.array([len(str(value).encode()) + 3 for value in values])
+
+
+def read_ids(ids: Iterable[Any], batch: Batch | None = None) -> list[str]:
+    """Checked ids. With a batch, there must be one for each row, and none for two rows."""
+    if isinstance(ids, str | bytes):
+        raise InputError("ids must be a list or column with one id for each row")
+    given = ids if isinstance(ids, Sequence | Iterator) else np.asarray(ids).tolist()
+    checked = [wire.read_id(value) for value in given]
+    if batch is not None and len(checked) != len(batch):
+        raise InputError(f"there are {len(batch):,} rows but {len(checked):,} ids")
+    if batch is not None and len(set(checked)) < len(checked):
+        row = batch.row if isinstance(batch, Table) else batch.__getitem__
+        first: dict[str, int] = {}
+        for i, name in enumerate(checked):
+            if first.setdefault(name, i) != i and row(first[name]) != row(i):
+                raise IdConflictError(f"id {name!r} is given to rows {first[name]} and {i}")
+    return checked
+
+
+def pipeline(
+    link: Link, request: Message, rows: Rows, chunks: list[slice], writes: bool
+) -> Plan[list[Message]]:
+    """Send `request` once for each chunk, a few ahead of their replies, and return the results.
+
+    A write that is cut off raises an error with two counts. The first `acknowledged` rows are
+    stored, the next `in_doubt` rows may be, and the rest are not.
+    """
+    waiting: deque[int] = deque()
+    results: list[Message] = []
+    seq, n_sent = None, 0
+    try:
+        while len(results) < len(chunks):
+            held = sum(map(len, link.unanswered.values()))
+            has_room = held + wire.MAX_MESSAGE_BYTES <= wire.MAX_BYTES_IN_FLIGHT
+            if n_sent < len(chunks) and len(waiting) < WINDOW and has_room:
+                chain = {"client": link.client, "after": seq} if writes else {}
+                n_sent += 1
+                seq = link.send(request | chain | rows.fields(chunks[n_sent - 1]))
+                waiting.append(seq)
+            else:
+                try:
+                    results.append((yield from link.result(waiting[0])))
+                except StaleRequestError:
+                    # Only a repeat of a long `once` batch meets this, and it needs no results.
+                    results.append({})
+                waiting.popleft()
+    except BaseException as error:
+        if writes:
+            done = chunks[len(results) - 1].stop if results else 0
+            refused = isinstance(error, DaemonError) and waiting[0] not in link.unanswered
+            sent = chunks[n_sent - 1].stop if n_sent and not refused else done
+            _report(error, done, sent - done, rows.n_rows)
+        raise
+    return results
+
+
+def _report(error: BaseException, acknowledged: int, in_doubt: int, n_rows: int) -> None:
+    vars(error).update(acknowledged=acknowledged, in_doubt=in_doubt)
+    news = f"{acknowledged:,} of {n_rows:,} rows were acknowledged"
+    if in_doubt:
+        news += f", and the next {in_doubt:,} may have been stored"
+    if not isinstance(error, DaemonError):
+        error.add_note(news)
+    elif acknowledged or in_doubt:
+        error.args = (f"{error}; {news}",)
+
+
+def join_predictions(results: list[Message]) -> tuple[list[Label], Floats]:
+    """The model may meet new classes between two chunks, so columns are matched by class."""
+    parts = [wire.unpack_predictions(result) for result in results]
+    if len(parts) == 1:
+        return parts[0]
+    classes = Coded.of([label for known, _ in parts for label in known])
+    columns = {label: j for j, label in enumerate(classes.values)}
+    joined = np.zeros((sum(len(proba) for _, proba in parts), len(columns)))
+    start = 0
+    for known, proba in parts:
+        joined[start : start + len(proba), [columns[label] for label in known]] = proba
+        start += len(proba)
+    return classes.values, joined
