@@ -188,6 +188,12 @@ def where_less(typer: Any, a: Any, b: Any, yes: Any, no: Any) -> Any:
 
 
 @intrinsic
+def multiply_add(typer: Any, a: Any, b: Any, c: Any) -> Any:
+    """a * b + c, in one step where the processor has one."""
+    return a(a, b, c), _lowering(lambda builder, kind, *v: _call(builder, "fmuladd", kind, *v))
+
+
+@intrinsic
 def popcounts(typer: Any, vector: Any) -> Any:
     return vector(vector), _lowering(lambda builder, kind, v: _call(builder, "ctpop", kind, v))
 
