@@ -15,7 +15,16 @@ from sdstream.batches import Batch, Coded, Floats, Table, read_batch, read_label
 from sdstream.columns import Columns
 from sdstream.errors import InputError
 from sdstream.frames import labels_like, probabilities_like
-from sdstream.rows import Label, Row, check_classes, read_label, read_row, read_weight
+from sdstream.rows import (
+    Label,
+    Name,
+    Row,
+    check_classes,
+    read_label,
+    read_name,
+    read_row,
+    read_weight,
+)
 from sdstream.weights import Weights, balance
 
 Classes: TypeAlias = NDArray[np.int32]
@@ -35,15 +44,18 @@ class Estimator(base.Classifier):
 
     kind: ClassVar[str]
 
-    def __init__(self, balanced: bool = False) -> None:
+    def __init__(self, balanced: bool = False, categorical: Sequence[Name] = ()) -> None:
         if not isinstance(balanced, bool):
             raise InputError(f"balanced must be true or false, not {balanced!r}")
+        if not isinstance(categorical, list | tuple):
+            raise InputError(f"categorical must be a list of feature names, not {categorical!r}")
         self.balanced = balanced
+        self.categorical = tuple(map(read_name, categorical))
         self.classes: list[Label] = []
         self.rows_learned = 0
         self._numbers: dict[Label, int] = {}
         self._totals = np.zeros(0)  # weight per class, kept only when balanced
-        self._columns = Columns()
+        self._columns = Columns(self.categorical)
         self._weights = Weights()
         self._lock = threading.RLock()
 
@@ -86,6 +98,11 @@ class Estimator(base.Classifier):
         out = np.empty(len(self.classes))
         self._predict(self._columns.row, out.reshape(1, -1))
         return out
+
+    @property
+    def features(self) -> list[Name]:
+        """The names of the features that the model uses."""
+        return self._columns.names
 
     def room(self) -> int:
         """How many rows can be learned now without waiting for background work."""
@@ -313,7 +330,7 @@ class Estimator(base.Classifier):
     def to_bytes(self) -> bytes:
         """The contents of the model's file, which `sdstream.loads` opens."""
         with self._lock:
-            return modelfile.pack(
+            body = modelfile.pack(
                 {
                     "kind": self.kind,
                     "settings": self._get_params(),
@@ -325,6 +342,7 @@ class Estimator(base.Classifier):
                     "model": self._state() if self.classes else None,
                 }
             )
+        return modelfile.seal(body)
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:

@@ -2,13 +2,13 @@
 
 import math
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from sdstream.batches import PLAIN_NUMBERS, Floats, Table
+from sdstream.batches import PLAIN_NUMBERS, Coded, Floats, Table
 from sdstream.cells import are_categories, category_cell
 from sdstream.modelfile import expect
 from sdstream.rows import MAX_FEATURES, Moment, Name, Row, read_name
@@ -30,7 +30,8 @@ class Columns:
     A feature without a column is a stranger. It reads as missing until `admit` gives it one.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, categorical: Iterable[Name] = ()) -> None:
+        self._categorical = frozenset(categorical)  # features whose numbers are only codes
         self.slots: dict[Name, int] = {}
         self.width = 0  # columns in the model's arrays, with a few to spare
         self.dates: set[Name] = set()
@@ -50,7 +51,7 @@ class Columns:
 
     def fill_quickly(self, x: Any) -> bool:
         """Write `x` into `self.row`, if it has just the known features and familiar values."""
-        if type(x) is not dict or len(x) != len(self.slots):
+        if type(x) is not dict or len(x) != len(self.slots) or self._categorical:
             return False
         try:
             values = self._pick(x)
@@ -69,6 +70,8 @@ class Columns:
         for name, value in row.items():
             if (slot := slots.get(name)) is None:
                 continue
+            if self._categorical and name in self._categorical and not isinstance(value, str):
+                value = _as_text(value)
             if isinstance(value, str):
                 cell = words.get(value) or category_cell(value)
                 if remember:
@@ -88,7 +91,7 @@ class Columns:
             return np.full((len(table), self.width), np.nan)
         cells = table.numbers.take(sources, axis=1)
         cells[:, sources < 0] = np.nan
-        for j, column in table.texts.items():
+        for j, column in (*self._numbers_as_texts(table), *table.texts.items()):
             if (slot := self.slots.get(table.names[j])) is not None:
                 codes = [self.words.get(text) or category_cell(text) for text in column.values]
                 as_cells = np.array([*codes, np.nan])[column.codes]
@@ -98,6 +101,12 @@ class Columns:
         if remember:
             self.dates |= table.dates & self.slots.keys()
         return cells
+
+    def _numbers_as_texts(self, table: Table) -> Iterator[tuple[int, Coded[str]]]:
+        for j in map(table.names.index, self._categorical.intersection(table.names)):
+            numbers, codes = np.unique(table.numbers[:, j], return_inverse=True)
+            texts = [_as_text(number) for number in numbers.tolist() if number == number]
+            yield j, Coded(np.where(codes < len(texts), codes, -1).astype(np.int32), texts)
 
     def rows_before_stranger(self, table: Table) -> int:
         """How many of the table's leading rows hold only features that have columns."""
@@ -208,3 +217,7 @@ class Columns:
         self._pick: Callable[[Any], tuple[Any, ...]] = (
             itemgetter(*names) if len(names) > 1 else lambda x: tuple(x[name] for name in names)
         )
+
+
+def _as_text(number: float) -> str:
+    return repr(number + 0.0).removesuffix(".0")

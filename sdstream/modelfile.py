@@ -22,7 +22,13 @@ _DTYPES = ("|b1", "|u1", "|i1", "<u2", "<i2", "<u4", "<i4", "<u8", "<i8", "<f4",
 
 
 def pack(state: dict[str, Any]) -> bytes:
-    header, body = _HEADER.pack(MAGIC, VERSION), msgpack.packb(state, default=_pack_array)
+    body: bytes = msgpack.packb(state, default=_pack_array)
+    return body
+
+
+def seal(body: bytes) -> bytes:
+    """A whole file from what `pack` made. It takes most of the time, and needs no lock."""
+    header = _HEADER.pack(MAGIC, VERSION)
     checksum = hashlib.sha256(header)
     checksum.update(body)
     return b"".join((header, body, checksum.digest()))

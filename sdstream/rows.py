@@ -95,6 +95,8 @@ def read_text(text: str) -> float | str:
             return number
     elif bare.lower() in MISSING_TEXTS:
         return math.nan
+    elif bare.lower() in ("false", "true"):  # so that a bool means the same after a trip to CSV
+        return float(bare.lower() == "true")
     elif _DATE.fullmatch(bare):
         try:
             return _moment(dt.datetime.fromisoformat(bare))
