@@ -101,7 +101,7 @@ class BaseClient(abc.ABC):
         self._router.close()
 
     @operation
-    def call(self, op: str, **fields: Any) -> Plan[Any]:
+    def call(self, /, op: str, **fields: Any) -> Plan[Any]:
         """Any operation of the protocol, with its fields and result as they are on the wire."""
         return self._write({"op": op, **fields})
 

@@ -41,9 +41,8 @@ FIRST_TIMEOUT = 3.0
 
 _REJECTED = zmq.EVENT_HANDSHAKE_FAILED_AUTH
 _MISMATCH = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
-_EVENTS = (
-    zmq.EVENT_CONNECTED | zmq.EVENT_CONNECT_RETRIED | zmq.EVENT_DISCONNECTED | _REJECTED | _MISMATCH
-)
+_UP = zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
+_EVENTS = _UP | zmq.EVENT_CONNECT_RETRIED | zmq.EVENT_DISCONNECTED | _REJECTED | _MISMATCH
 _monitor_numbers = itertools.count()
 
 
@@ -116,6 +115,7 @@ class Link:
         self.replies: dict[int, Message] = {}
         self.stale_seconds = 0.0
         self.reconnections = 0
+        self.was_admitted = False  # as of the last `mend`; until then nothing can have arrived
         # Set while another daemon could answer instead: how long this one may stay silent.
         self.haste: float | None = None
         self._failed_handshakes = 0
@@ -212,7 +212,8 @@ class Link:
         """Act on what happened to the connection: resend after a break, raise if turned away."""
         while self._events.poll(0):
             event = int.from_bytes(self._events.recv_multipart()[0][:2], sys.byteorder)
-            self._connected = event == zmq.EVENT_CONNECTED
+            self._connected = bool(event & _UP)
+            self.was_admitted |= event == zmq.EVENT_HANDSHAKE_SUCCEEDED
             self._must_resend |= event == zmq.EVENT_DISCONNECTED
             self._failed_handshakes += bool(event & _MISMATCH)
             if event == _REJECTED:

@@ -131,7 +131,9 @@ def pipeline(
     except BaseException as error:
         if writes:
             done = chunks[len(results) - 1].stop if results else 0
-            refused = isinstance(error, DaemonError) and waiting[0] not in link.unanswered
+            refused = isinstance(error, DaemonError) and (
+                waiting[0] not in link.unanswered or not link.was_admitted
+            )
             sent = chunks[n_sent - 1].stop if n_sent and not refused else done
             _report(error, done, sent - done, rows.n_rows)
         raise
