@@ -1,0 +1,100 @@
+"""Building a model from files, in this process or in shards on Ray. Both read and learn alike."""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sdstream
+from sdstream.base import Estimator
+from sdstream.batches import Coded, Floats, Table
+from sdstream.rows import Label
+from sdstream_cli import screens
+from sdstream_cli.files.datafile import open_file
+from sdstream_cli.files.options import FileOptions
+
+PIECES_PER_SHARD = 8  # of each file, so that a shard's rows are spread over it
+SMALLEST_PIECE = 1_000
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the files read so far hold. A later file's columns and labels are matched to theirs."""
+
+    features: tuple[str, ...] = ()
+    classes: tuple[Label, ...] = ()
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some rows of a file, with what a shard must know of that file."""
+
+    table: Table
+    labels: Coded[Label]
+    weights: Floats | None
+    survey: Survey
+    settings: dict[str, Any]
+
+
+def train_here(
+    paths: Sequence[str], options: FileOptions, kind: str, settings: dict[str, Any]
+) -> Estimator:
+    def pieces() -> Iterator[Piece]:
+        survey = Survey()
+        for path in paths:
+            for piece in _read(options, survey, 1, path):
+                survey = piece.survey
+                yield piece
+
+    return _learn(kind, settings, pieces())
+
+
+def train_on_ray(
+    paths: Sequence[str], options: FileOptions, settings: dict[str, Any], n_shards: int | None
+) -> tuple[Estimator, int]:
+    """The merged model, and how many shards got rows. Needs a connection to Ray."""
+    from sdstream_cluster import backfill
+
+    n_shards = n_shards or backfill.count_processors()
+    pieces = backfill.read(paths[:1], functools.partial(_read, options, Survey(), n_shards))
+    if paths[1:]:
+        survey = backfill.fetch(pieces[0]).survey
+        pieces += backfill.read(paths[1:], functools.partial(_read, options, survey, n_shards))
+    files = backfill.train(pieces, n_shards, functools.partial(_learn_shard, settings))
+    shards = [sdstream.loads(file) for file in files]
+    return (sdstream.merge(shards) if shards[1:] else shards[0]), len(shards)
+
+
+def _read(options: FileOptions, known: Survey, n_shards: int, path: str) -> Iterator[Piece]:
+    with (
+        open_file(path, options, known.features, known.classes) as file,
+        screens.progress("Learning", file.rows) as advance,
+    ):
+        survey = Survey(
+            tuple(dict.fromkeys([*known.features, *file.features.values()])),
+            tuple(dict.fromkeys([*known.classes, *file.target.counts])),
+        )
+        most = max(file.rows / (PIECES_PER_SHARD * n_shards), SMALLEST_PIECE)
+        for chunk in file.chunks():
+            step = math.ceil(len(chunk) / math.ceil(len(chunk) / most))
+            for start in range(0, len(chunk), step):
+                rows = slice(start, start + step)
+                weights = None if chunk.weights is None else chunk.weights[rows]
+                yield Piece(chunk.table[rows], chunk.labels[rows], weights, survey, file.settings())
+            advance(len(chunk))
+
+
+def _learn(kind: str, settings: dict[str, Any], pieces: Iterable[Piece]) -> Estimator:
+    model = None
+    for piece in pieces:
+        if model is None:
+            model = sdstream.create(kind, **piece.settings | settings)
+        model.learn_batch(piece.table, piece.labels, piece.weights)
+    assert model is not None  # a file without rows is refused when it is opened
+    return model
+
+
+def _learn_shard(settings: dict[str, Any], shard: int, pieces: Iterator[Piece]) -> bytes:
+    # Shards that grew the same rectangles would have less to give each other.
+    return _learn("sd", settings | {"seed": settings["seed"] + shard}, pieces).to_bytes()
