@@ -10,14 +10,28 @@ from sdstream.errors import InputError, LimitError, ModelFileError
 from sdstream.kinds import KINDS, create, load, loads, warm_up
 
 if TYPE_CHECKING:
+    from sdstream.devroye.knn import KNNClassifier
+    from sdstream.devroye.partition import PartitionClassifier
+    from sdstream.devroye.parzen import KernelClassifier
+    from sdstream.devroye.rank import RankKNNClassifier
+    from sdstream.devroye.recursive import RecursiveKernelClassifier
+    from sdstream.devroye.registered import RegisteredNNClassifier
+    from sdstream.devroye.sequential import SequentialNNClassifier
     from sdstream.rectangles.classifier import SDClassifier
 
 __all__ = [
     "KINDS",
     "InputError",
+    "KNNClassifier",
+    "KernelClassifier",
     "LimitError",
     "ModelFileError",
+    "PartitionClassifier",
+    "RankKNNClassifier",
+    "RecursiveKernelClassifier",
+    "RegisteredNNClassifier",
     "SDClassifier",
+    "SequentialNNClassifier",
     "create",
     "load",
     "loads",

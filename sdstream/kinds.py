@@ -13,6 +13,13 @@ if TYPE_CHECKING:
 
 KINDS = {
     "sd": "sdstream.rectangles.classifier:SDClassifier",
+    "sequential-nn": "sdstream.devroye.sequential:SequentialNNClassifier",
+    "registered-nn": "sdstream.devroye.registered:RegisteredNNClassifier",
+    "knn": "sdstream.devroye.knn:KNNClassifier",
+    "rank-knn": "sdstream.devroye.rank:RankKNNClassifier",
+    "kernel": "sdstream.devroye.parzen:KernelClassifier",
+    "recursive-kernel": "sdstream.devroye.recursive:RecursiveKernelClassifier",
+    "partition": "sdstream.devroye.partition:PartitionClassifier",
 }
 
 

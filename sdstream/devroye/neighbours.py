@@ -1,0 +1,185 @@
+"""Rules in which stored points vote by their distance, and how they choose their own smoothing."""
+
+import abc
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sdstream.batches import Floats
+from sdstream.cells import are_categories
+from sdstream.devroye.rule import PointRule
+from sdstream.devroye.scale import MISMATCH, Scale, locate, place_all
+from sdstream.devroye.scan import scan
+from sdstream.devroye.space import GROUP, Space, settle, tally
+from sdstream.modelfile import expect, expect_array
+from sdstream.rows import Label, Row
+from sdstream.settings import one_of, whole
+
+TRIAL_STRIDE = 16  # one row in this many of a common class tries out every smoothing
+COMMON = 512  # rows of a class from which on it is common; a rare class's rows all count
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    """A stored row that took part in an answer."""
+
+    row_number: int  # its place among the rows learned, from 0
+    x: Row
+    y: Label
+    distance: float
+    share: float  # of the whole vote
+
+
+class NeighbourRule(PointRule):
+    """A subclass says who votes (`_elect`) and how places are found (`_locate`).
+
+    Each rule has one number that sets how much it smooths. Given several `smoothings`, it answers
+    with the one that has had the least Brier score on rows that it had not yet learned.
+    """
+
+    def __init__(self, smoothings: tuple[float, ...], max_rows: int | None, balanced: bool) -> None:
+        super().__init__(max_rows, balanced)
+        self._space = Space(points=self._points, mismatch=MISMATCH)
+        self._smoothings = smoothings
+        self._smoothing = smoothings[0]
+        self._losses = np.zeros(len(smoothings))
+        self._class_rows: list[int] = []
+
+    @abc.abstractmethod
+    def _locate(self, cells: Floats) -> None:
+        """Make these rows, at most GROUP, the space's queries."""
+
+    @abc.abstractmethod
+    def _elect(self, query: int, smoothing: float) -> None:
+        """From a query's distances, which must stay as they are, fill in the space's voters."""
+
+    def _measure(self, cells: Floats) -> None:
+        self._locate(cells)
+        scan(self._space.address, len(cells), True)
+
+    def _distances(self) -> Floats:
+        """From the first query to each slot, as shown to users."""
+        return np.sqrt(self._space.distances[0, : self._points.held], dtype=np.float64)
+
+    def neighbours(self, x: Any, top: int = 5) -> list[Neighbour]:
+        """The stored rows with most say in the answer for `x`; of equals, the nearest first."""
+        top = whole("top", top, 0, 2**62)
+        with self._lock:
+            self._fill(x)
+            return self._voters(top) if self.classes else []
+
+    def _voters(self, top: int) -> list[Neighbour]:
+        self._measure(self._columns.row)
+        self._elect(0, self._smoothing)
+        space, points, texts = self._space, self._points, self._columns.texts()
+        slots = space.voters[: space.n_voters]
+        shares = space.votes[: space.n_voters] * points.weights[slots]
+        shares /= shares.sum()
+        distances = self._distances()[slots]
+        order = np.lexsort((distances, -shares))[:top]
+        return [
+            Neighbour(
+                points.row_number(int(slots[i])),
+                self._decode(cells, texts),
+                self.classes[points.classes[slots[i]]],
+                float(distances[i]),
+                float(shares[i]),
+            )
+            for i, cells in zip(order, points.rows(slots[order]), strict=True)
+        ]
+
+    def _decode(self, cells: Floats, texts: dict[int, str]) -> Row:
+        names, bits, is_text = self._columns.names, cells.view(np.int64), are_categories(cells)
+        return {
+            names[j]: texts.get(int(bits[j]), "?") if is_text[j] else float(cells[j])
+            for j in np.flatnonzero(is_text | ~np.isnan(cells))
+        }
+
+    def _predict(self, cells: Floats, out: Floats) -> None:
+        for start in range(0, len(cells), GROUP):
+            group = cells[start : start + GROUP]
+            self._measure(group)
+            for query in range(len(group)):
+                self._elect(query, self._smoothing)
+                tally(self._space.address, out, start + query)
+
+    def _take(self, row: Floats, number: int, weight: float) -> None:
+        if len(self._smoothings) > 1:
+            self._class_rows[number] = count = self._class_rows[number] + 1
+            stride = min(1 + count * TRIAL_STRIDE // COMMON, TRIAL_STRIDE)
+            if count > 1 and count % stride == 0:
+                self._try_smoothings(row, number, weight * stride)
+        super()._take(row, number, weight)
+
+    def _try_smoothings(self, row: Floats, number: int, weight: float) -> None:
+        misses = np.empty((len(self._smoothings), len(self.classes)))
+        self._measure(row)
+        for i, smoothing in enumerate(self._smoothings):
+            self._elect(0, smoothing)
+            tally(self._space.address, misses, i)
+        misses[:, number] -= 1
+        self._losses *= math.exp(-weight / self._points.held)
+        self._losses += weight * np.square(misses).sum(axis=1)
+        self._smoothing = self._smoothings[self._losses.argmin()]
+
+    def _add(self, row: Floats, number: int, weight: float) -> None:
+        super()._add(row, number, weight)
+        self._locate(row)
+        settle(self._space.address)
+
+    def _resize(self, rows: int) -> None:
+        super()._resize(rows)
+        self._space.follow()
+
+    def _reshape(self, width: int, n_classes: int, renamed: list[int]) -> None:
+        super()._reshape(width, n_classes, renamed)
+        self._space.clear(renamed, len(self._columns.slots))
+        self._class_rows += [0] * (n_classes - len(self._class_rows))
+
+    def _state(self) -> dict[str, Any]:
+        return super()._state() | {"losses": self._losses, "class_rows": self._class_rows}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        super()._restore(state)
+        self._losses = expect_array(state["losses"], np.float64, self._losses.shape, "the losses")
+        self._smoothing = self._smoothings[self._losses.argmin()]
+        self._class_rows = [whole("a class's rows", n, 0, 2**62) for n in state["class_rows"]]
+        expect(len(self._class_rows) == len(self.classes), "the classes' rows")
+
+    def _memory_bytes(self) -> int:
+        space = self._space
+        return super()._memory_bytes() + space.places.nbytes + space.distances.nbytes
+
+
+class EuclideanRule(NeighbourRule):
+    """A neighbour rule on Euclidean distance, after `sdstream.devroye.scale` unless told not to."""
+
+    def __init__(
+        self, smoothings: tuple[float, ...], scale: bool, max_rows: int | None, balanced: bool
+    ) -> None:
+        super().__init__(smoothings, max_rows, balanced)
+        self.scale = one_of("scale", scale, (True, False))
+        self._scale = Scale(is_identity=int(not scale))
+
+    def _locate(self, cells: Floats) -> None:
+        locate(self._space.address, self._scale.address, cells)
+
+    def _review(self) -> None:
+        if self.scale:
+            self._scale.fit(self._points)
+            place_all(self._space.address, self._scale.address)
+
+    def _reshape(self, width: int, n_classes: int, renamed: list[int]) -> None:
+        super()._reshape(width, n_classes, renamed)
+        self._scale.resize(width, renamed)
+
+    def _state(self) -> dict[str, Any]:
+        return super()._state() | {"scale": self._scale.arrays()}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        super()._restore(state)
+        self._scale.restore(state["scale"])
+        place_all(self._space.address, self._scale.address)
+        self._space.recount()

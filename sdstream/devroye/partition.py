@@ -1,0 +1,69 @@
+"""The partitioning rule: a majority vote in the box that holds the row."""
+
+import math
+from typing import Any
+
+from sdstream.batches import Floats
+from sdstream.devroye.boxes import Boxes, class_shares, cut_up, find_box
+from sdstream.devroye.points import UNLIMITED, enlarged
+from sdstream.devroye.rule import MAX_ROWS, PointRule
+from sdstream.settings import whole
+
+
+class PartitionClassifier(PointRule):
+    """Recursive boxes with a majority vote in each (Friedman 1977, Gordon and Olshen 1978).
+
+    A box is cut at the quantile that best separates its classes, if that beats chance. Otherwise,
+    while it is mixed and holds more than `4 * sqrt(n)` of the n rows, it is halved at a median.
+    Boxes count each new row at once, and are cut afresh whenever an eighth of the rows are new.
+
+    Parameters
+    ----------
+    min_rows
+        The fewest rows in a box. By default, the fourth root of n.
+    max_rows, balanced
+        As for `KNNClassifier`.
+
+    Examples
+    --------
+    >>> model = PartitionClassifier()
+    >>> model.learn_many([{"x": i % 10} for i in range(100)], [i % 10 > 6 for i in range(100)])
+    >>> model.predict_proba_one({"x": 8})
+    {False: 0.0, True: 1.0}
+    """
+
+    kind = "partition"
+
+    def __init__(
+        self, min_rows: int | None = None, max_rows: int | None = MAX_ROWS, balanced: bool = False
+    ) -> None:
+        super().__init__(max_rows, balanced)
+        self.min_rows = None if min_rows is None else whole("min_rows", min_rows, 1, UNLIMITED)
+        self._boxes = Boxes()
+
+    def _review(self) -> None:
+        root = math.sqrt(self._points.held)
+        least, most = self.min_rows or int(math.sqrt(root)), int(4 * root)
+        self._boxes = cut_up(self._points, len(self._columns.slots), len(self.classes), least, most)
+
+    def _add(self, row: Floats, number: int, weight: float) -> None:
+        if self._points.seen:
+            self._boxes.counts[find_box(self._boxes.address, row, 0), number] += weight
+        super()._add(row, number, weight)
+
+    def _predict(self, cells: Floats, out: Floats) -> None:
+        class_shares(self._boxes.address, cells, out)
+
+    def _reshape(self, width: int, n_classes: int, renamed: list[int]) -> None:
+        super()._reshape(width, n_classes, renamed)
+        self._boxes.counts = enlarged(self._boxes.counts, (len(self._boxes.counts), n_classes))
+
+    def _state(self) -> dict[str, Any]:
+        return super()._state() | {"boxes": self._boxes.arrays()}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        super()._restore(state)
+        self._boxes.restore(state["boxes"], self._columns.width, len(self.classes))
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"boxes": int((self._boxes.halves == 0).sum())}

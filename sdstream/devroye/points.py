@@ -1,0 +1,117 @@
+"""The point store: a stream's newest rows, in tiles that vector code reads straight through."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdstream.batches import Floats
+from sdstream.cells import are_categories
+from sdstream.modelfile import expect, expect_array
+from sdstream.native.bits import is_category
+from sdstream.native.jit import inline, kernel
+from sdstream.native.state import F8, I4, F8x3, State, aligned, opened
+from sdstream.weights import CAP, FLOOR
+
+TILE = 64
+UNLIMITED = 2**30
+
+
+class Points(State):
+    """Row number `i` of the stream is in slot `i % limit`, so a full store drops its oldest."""
+
+    cells: F8x3  # (tile, column, lane); every missing cell has the same bits
+    classes: I4
+    weights: F8
+    seen: int
+    limit: int
+
+    @property
+    def held(self) -> int:
+        return min(self.seen, self.limit)
+
+    @property
+    def is_cramped(self) -> bool:
+        return len(self.classes) <= self.seen < self.limit
+
+    def resize(self, width: int, rows: int) -> None:
+        """Make room for at least this many columns and rows."""
+        tiles = max(-(-min(rows, self.limit) // TILE), len(self.cells))
+        self.cells = enlarged(self.cells, (tiles, width, TILE), np.nan)
+        self.classes = enlarged(self.classes, (tiles * TILE,))
+        self.weights = enlarged(self.weights, (tiles * TILE,))
+
+    def rows(self, slots: NDArray[np.integer]) -> Floats:
+        return self.cells[slots // TILE, :, slots % TILE]
+
+    def row_number(self, slot: int) -> int:
+        """Which of the learned rows is in this slot, counting from 0."""
+        return self.seen - 1 - (self.seen - 1 - slot) % self.limit
+
+    def state(self) -> dict[str, Any]:
+        held = self.held
+        return {
+            "cells": self.rows(np.arange(held)),
+            "classes": self.classes[:held],
+            "weights": self.weights[:held],
+        }
+
+    def restore(self, state: dict[str, Any], seen: int, width: int, n_classes: int) -> None:
+        held = min(seen, self.limit)
+        cells = expect_array(state["cells"], np.float64, (held, width), "the stored rows")
+        classes = expect_array(state["classes"], np.int32, (held,), "the rows' classes")
+        weights = expect_array(state["weights"], np.float64, (held,), "the rows' weights")
+        expect(held and 0 <= classes.min() <= classes.max() < n_classes, "the rows' classes")
+        expect(FLOOR <= weights.min() <= weights.max() <= CAP, "the rows' weights")
+        self.fill(cells)
+        self.classes[:held], self.weights[:held], self.seen = classes, weights, seen
+
+    def fill(self, cells: Floats) -> None:
+        """Put these rows in the first slots."""
+        self.resize(cells.shape[1], len(cells))
+        slots = np.arange(len(cells))
+        missing = np.isnan(cells) & ~are_categories(cells)
+        self.cells[slots // TILE, :, slots % TILE] = np.where(missing, np.nan, cells)
+        self.seen = len(cells)
+
+
+def enlarged(array: NDArray[Any], shape: tuple[int, ...], fill: float = 0) -> NDArray[Any]:
+    """`array` in the corner of one with this shape."""
+    if array.shape == shape:
+        return array
+    larger = aligned(shape, array.dtype, fill)
+    larger[tuple(map(slice, array.shape))] = array
+    return larger
+
+
+@inline
+def held(points: Points) -> int:
+    return min(points.seen, points.limit)
+
+
+@inline
+def held_tiles(points: Points) -> int:
+    return (held(points) + TILE - 1) // TILE
+
+
+@inline
+def is_missing(cell: float) -> bool:
+    return cell != cell and not is_category(cell)
+
+
+@inline
+def tidy(cell: float) -> float:
+    return np.nan if is_missing(cell) else cell
+
+
+@kernel
+def put(address: int, row: Floats, number: int, weight: float) -> None:
+    """Store the only row of `row`, of class `number`."""
+    points = opened(Points, address)
+    slot = points.seen % points.limit
+    cells = points.cells
+    for column in range(cells.shape[1]):
+        cells[slot // TILE, column, slot % TILE] = tidy(row[0, column])
+    points.classes[slot] = number
+    points.weights[slot] = weight
+    points.seen += 1

@@ -1,0 +1,79 @@
+"""What every rule over stored points shares: the store, its cap, and when to look it over."""
+
+import abc
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from sdstream.base import Classes, Estimator
+from sdstream.batches import Floats
+from sdstream.devroye.points import TILE, UNLIMITED, Points, put
+from sdstream.modelfile import expect
+from sdstream.settings import whole
+
+MAX_ROWS = 20_000
+REVIEW_SHARE = 8  # a review is due when one row in this many is new
+
+
+class PointRule(Estimator):
+    """A rule that answers from the newest `max_rows` rows."""
+
+    def __init__(self, max_rows: int | None, balanced: bool) -> None:
+        super().__init__(balanced)
+        self.max_rows = None if max_rows is None else whole("max_rows", max_rows, 1, UNLIMITED)
+        self._points = Points(limit=self.max_rows or UNLIMITED)
+        self._next_review = 1
+
+    @abc.abstractmethod
+    def _review(self) -> None:
+        """Rebuild whatever the rule derives from all the stored rows."""
+
+    def _resize(self, rows: int) -> None:
+        self._points.resize(self._columns.width, rows)
+
+    def _add(self, row: Floats, number: int, weight: float) -> None:
+        put(self._points.address, row, number, weight)
+
+    def _reshape(self, width: int, n_classes: int, renamed: list[int]) -> None:
+        self._resize(TILE)
+        self._points.cells[:, renamed] = np.nan
+
+    def _learn(self, cells: Floats, classes: Classes, weights: Floats, out: Floats) -> None:
+        for i, (number, weight) in enumerate(zip(classes.tolist(), weights.tolist(), strict=True)):
+            if len(out):
+                self._predict(cells[i : i + 1], out[i : i + 1])
+            self._take(cells[i : i + 1], number, weight)
+
+    def _learn_row(self, number: int, weight: float) -> None:
+        self._take(self._columns.row, number, weight)
+
+    def _take(self, row: Floats, number: int, weight: float) -> None:
+        points = self._points
+        if points.is_cramped:
+            self._resize(points.seen * 3 // 2)
+        self._add(row, number, weight)
+        if points.seen >= self._next_review:
+            self._next_review = points.seen + max(points.held // REVIEW_SHARE, 1)
+            self._review()
+
+    def _state(self) -> dict[str, Any]:
+        return {"points": self._points.state(), "next_review": self._next_review}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        width, n_classes = self._columns.width, len(self.classes)
+        self._reshape(width, n_classes, [])
+        self._points.restore(state["points"], self.rows_learned, width, n_classes)
+        spare = self._points.cells[:, len(self._columns.slots) :]
+        expect(np.isnan(spare).all(), "a stored row holds a feature with no name")
+        self._resize(self._points.held)
+        self._next_review = whole("the next review", state["next_review"], 1, 2**62)
+
+    def _held_cells(self) -> Iterable[Floats]:
+        return [self._points.cells]
+
+    def _memory_bytes(self) -> int:
+        return sum(array.nbytes for array in self._points.arrays().values())
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"rows_held": self._points.held}
