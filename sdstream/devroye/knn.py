@@ -10,6 +10,7 @@ from sdstream.devroye.nearest import ROOT_FACTORS, check_k, elect_nearest, how_m
 from sdstream.devroye.neighbours import EuclideanRule
 from sdstream.devroye.rule import MAX_ROWS
 from sdstream.errors import InputError
+from sdstream.rows import Name
 from sdstream.settings import one_of, real
 
 
@@ -33,6 +34,8 @@ class KNNClassifier(EuclideanRule):
         error; `None` removes the cap.
     balanced
         Answer as if all classes were equally frequent.
+    categorical
+        Features whose numbers are only codes.
 
     Examples
     --------
@@ -54,13 +57,16 @@ class KNNClassifier(EuclideanRule):
         scale: bool = True,
         max_rows: int | None = MAX_ROWS,
         balanced: bool = False,
+        categorical: Sequence[Name] = (),
     ) -> None:
         self.k = check_k(k)
         self.votes = _check_votes(votes)
         self._k = self.k if isinstance(self.votes, str) else len(self.votes)
         if self.k not in (None, self._k):
             raise InputError(f"k is {k}, but there are {self._k} votes")
-        super().__init__((1.0,) if self._k else ROOT_FACTORS, scale, max_rows, balanced)
+        super().__init__(
+            (1.0,) if self._k else ROOT_FACTORS, scale, max_rows, balanced, categorical
+        )
 
     def _elect(self, query: int, smoothing: float) -> None:
         k = how_many(self._k, smoothing, self._points.held)

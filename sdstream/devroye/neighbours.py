@@ -2,6 +2,7 @@
 
 import abc
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from sdstream.devroye.scale import MISMATCH, Scale, locate, place_all
 from sdstream.devroye.scan import scan
 from sdstream.devroye.space import GROUP, Space, settle, tally
 from sdstream.modelfile import expect, expect_array
-from sdstream.rows import Label, Row
+from sdstream.rows import Label, Name, Row
 from sdstream.settings import one_of, whole
 
 TRIAL_STRIDE = 16  # one row in this many of a common class tries out every smoothing
@@ -39,8 +40,14 @@ class NeighbourRule(PointRule):
     with the one that has had the least Brier score on rows that it had not yet learned.
     """
 
-    def __init__(self, smoothings: tuple[float, ...], max_rows: int | None, balanced: bool) -> None:
-        super().__init__(max_rows, balanced)
+    def __init__(
+        self,
+        smoothings: tuple[float, ...],
+        max_rows: int | None,
+        balanced: bool,
+        categorical: Sequence[Name],
+    ) -> None:
+        super().__init__(max_rows, balanced, categorical)
         self._space = Space(points=self._points, mismatch=MISMATCH)
         self._smoothings = smoothings
         self._smoothing = smoothings[0]
@@ -157,9 +164,14 @@ class EuclideanRule(NeighbourRule):
     """A neighbour rule on Euclidean distance, after `sdstream.devroye.scale` unless told not to."""
 
     def __init__(
-        self, smoothings: tuple[float, ...], scale: bool, max_rows: int | None, balanced: bool
+        self,
+        smoothings: tuple[float, ...],
+        scale: bool,
+        max_rows: int | None,
+        balanced: bool,
+        categorical: Sequence[Name],
     ) -> None:
-        super().__init__(smoothings, max_rows, balanced)
+        super().__init__(smoothings, max_rows, balanced, categorical)
         self.scale = one_of("scale", scale, (True, False))
         self._scale = Scale(is_identity=int(not scale))
 

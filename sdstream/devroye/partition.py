@@ -1,12 +1,14 @@
 """The partitioning rule: a majority vote in the box that holds the row."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from sdstream.batches import Floats
 from sdstream.devroye.boxes import Boxes, class_shares, cut_up, find_box
 from sdstream.devroye.points import UNLIMITED, enlarged
 from sdstream.devroye.rule import MAX_ROWS, PointRule
+from sdstream.rows import Name
 from sdstream.settings import whole
 
 
@@ -21,7 +23,7 @@ class PartitionClassifier(PointRule):
     ----------
     min_rows
         The fewest rows in a box. By default, the fourth root of n.
-    max_rows, balanced
+    max_rows, balanced, categorical
         As for `KNNClassifier`.
 
     Examples
@@ -35,9 +37,13 @@ class PartitionClassifier(PointRule):
     kind = "partition"
 
     def __init__(
-        self, min_rows: int | None = None, max_rows: int | None = MAX_ROWS, balanced: bool = False
+        self,
+        min_rows: int | None = None,
+        max_rows: int | None = MAX_ROWS,
+        balanced: bool = False,
+        categorical: Sequence[Name] = (),
     ) -> None:
-        super().__init__(max_rows, balanced)
+        super().__init__(max_rows, balanced, categorical)
         self.min_rows = None if min_rows is None else whole("min_rows", min_rows, 1, UNLIMITED)
         self._boxes = Boxes()
 

@@ -1,5 +1,7 @@
 """The kernel rule: every stored row votes, the less the farther it is."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from sdstream.devroye.neighbours import EuclideanRule
@@ -8,6 +10,7 @@ from sdstream.devroye.rule import MAX_ROWS
 from sdstream.devroye.space import Space, enlist
 from sdstream.native.jit import inline, kernel
 from sdstream.native.state import opened
+from sdstream.rows import Name
 from sdstream.settings import real
 
 BANDWIDTHS = (1.6, 0.8, 0.4, 0.2, 0.1, 0.05)
@@ -25,7 +28,7 @@ class KernelClassifier(EuclideanRule):
     bandwidth
         The factor in h. A scaled column spans about 1. By default the model chooses among six
         values by trial on the stream; with `scale=False`, give one in the units of your data.
-    scale, max_rows, balanced
+    scale, max_rows, balanced, categorical
         As for `KNNClassifier`.
 
     Examples
@@ -44,10 +47,11 @@ class KernelClassifier(EuclideanRule):
         scale: bool = True,
         max_rows: int | None = MAX_ROWS,
         balanced: bool = False,
+        categorical: Sequence[Name] = (),
     ) -> None:
         self.bandwidth = None if bandwidth is None else real("bandwidth", bandwidth, 1e-12, 1e12)
         smoothings = (self.bandwidth,) if self.bandwidth else BANDWIDTHS
-        super().__init__(smoothings, scale, max_rows, balanced)
+        super().__init__(smoothings, scale, max_rows, balanced, categorical)
 
     def _elect(self, query: int, smoothing: float) -> None:
         h = smoothing * self._points.held ** (-1 / (self._space.n_features + 4))

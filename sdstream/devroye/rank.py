@@ -1,5 +1,6 @@
 """The nearest-neighbour rule on ranks, which no monotone change of an axis can affect."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from sdstream.devroye.scan import scan
 from sdstream.devroye.space import GROUP, SPARE, Space, code_of
 from sdstream.native.jit import inline, kernel
 from sdstream.native.state import F4, opened
+from sdstream.rows import Name
 
 
 class RankKNNClassifier(NeighbourRule):
@@ -26,7 +28,7 @@ class RankKNNClassifier(NeighbourRule):
 
     Parameters
     ----------
-    k, max_rows, balanced
+    k, max_rows, balanced, categorical
         As for `KNNClassifier`.
 
     Examples
@@ -41,10 +43,14 @@ class RankKNNClassifier(NeighbourRule):
     kind = "rank-knn"
 
     def __init__(
-        self, k: int | None = None, max_rows: int | None = MAX_ROWS, balanced: bool = False
+        self,
+        k: int | None = None,
+        max_rows: int | None = MAX_ROWS,
+        balanced: bool = False,
+        categorical: Sequence[Name] = (),
     ) -> None:
         self.k = check_k(k)
-        super().__init__((1.0,) if self.k else ROOT_FACTORS, max_rows, balanced)
+        super().__init__((1.0,) if self.k else ROOT_FACTORS, max_rows, balanced, categorical)
         self._squares = np.zeros((GROUP, 0), np.float32)
 
     def _locate(self, cells: Floats) -> None:

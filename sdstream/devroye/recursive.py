@@ -21,7 +21,7 @@ class RecursiveKernelClassifier(KernelClassifier):
 
     Parameters
     ----------
-    bandwidth, scale, max_rows, balanced
+    bandwidth, scale, max_rows, balanced, categorical
         As for `KernelClassifier`.
 
     Examples

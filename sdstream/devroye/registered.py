@@ -1,6 +1,6 @@
 """The sequential rule's low-storage form, for query points that are known in advance."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from sdstream.devroye.sequential import SequentialNNClassifier
 from sdstream.devroye.space import Space
 from sdstream.errors import InputError
 from sdstream.modelfile import expect, expect_array
-from sdstream.rows import read_row
+from sdstream.rows import Name, read_row
 from sdstream.settings import whole
 
 BLOCK_LENGTH = 2.0
@@ -36,7 +36,7 @@ class RegisteredNNClassifier(SequentialNNClassifier):
         is 2.
     max_rows
         The length of the window.
-    block_growth, weight_growth, scale, balanced
+    block_growth, weight_growth, scale, balanced, categorical
         As for `SequentialNNClassifier`.
 
     Examples
@@ -58,8 +58,11 @@ class RegisteredNNClassifier(SequentialNNClassifier):
         scale: bool = True,
         max_rows: int | None = 2_048,
         balanced: bool = False,
+        categorical: Sequence[Name] = (),
     ) -> None:
-        super().__init__(block_length, block_growth, weight_growth, scale, max_rows, balanced)
+        super().__init__(
+            block_length, block_growth, weight_growth, scale, max_rows, balanced, categorical
+        )
         try:
             rows = [dict(query) for query in queries]
         except (TypeError, ValueError):

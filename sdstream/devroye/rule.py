@@ -1,7 +1,7 @@
 """What every rule over stored points shares: the store, its cap, and when to look it over."""
 
 import abc
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from sdstream.base import Classes, Estimator
 from sdstream.batches import Floats
 from sdstream.devroye.points import TILE, UNLIMITED, Points, put
 from sdstream.modelfile import expect
+from sdstream.rows import Name
 from sdstream.settings import whole
 
 MAX_ROWS = 20_000
@@ -19,8 +20,8 @@ REVIEW_SHARE = 8  # a review is due when one row in this many is new
 class PointRule(Estimator):
     """A rule that answers from the newest `max_rows` rows."""
 
-    def __init__(self, max_rows: int | None, balanced: bool) -> None:
-        super().__init__(balanced)
+    def __init__(self, max_rows: int | None, balanced: bool, categorical: Sequence[Name]) -> None:
+        super().__init__(balanced, categorical)
         self.max_rows = None if max_rows is None else whole("max_rows", max_rows, 1, UNLIMITED)
         self._points = Points(limit=self.max_rows or UNLIMITED)
         self._next_review = 1

@@ -1,5 +1,6 @@
 """The sequential nearest-neighbour rule: one neighbour from each block of the stream."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from sdstream.devroye.rule import MAX_ROWS
 from sdstream.devroye.space import Space
 from sdstream.native.jit import kernel
 from sdstream.native.state import F8x2, opened
+from sdstream.rows import Name
 from sdstream.settings import real
 
 BLOCK_LENGTHS = (1.0, 8.0, 64.0, 512.0, 4096.0)
@@ -34,7 +36,7 @@ class SequentialNNClassifier(EuclideanRule):
         How fast blocks lengthen. At 0 they are all alike.
     weight_growth
         How much more a later block counts. At 0 all count the same.
-    scale, max_rows, balanced
+    scale, max_rows, balanced, categorical
         As for `KNNClassifier`.
 
     Examples
@@ -55,6 +57,7 @@ class SequentialNNClassifier(EuclideanRule):
         scale: bool = True,
         max_rows: int | None = MAX_ROWS,
         balanced: bool = False,
+        categorical: Sequence[Name] = (),
     ) -> None:
         self.block_length = (
             None if block_length is None else real("block_length", block_length, 1e-3, 1e9)
@@ -62,7 +65,7 @@ class SequentialNNClassifier(EuclideanRule):
         self.block_growth = real("block_growth", block_growth, 0, 4)
         self.weight_growth = real("weight_growth", weight_growth, -1, 4)
         smoothings = (self.block_length,) if self.block_length else BLOCK_LENGTHS
-        super().__init__(smoothings, scale, max_rows, balanced)
+        super().__init__(smoothings, scale, max_rows, balanced, categorical)
         self._blocks: dict[float, F8x2] = {}
 
     def _block(self, block_length: float, j: Any) -> tuple[Any, Any]:
