@@ -50,7 +50,7 @@ class Estimator(base.Classifier):
         if not isinstance(categorical, list | tuple):
             raise InputError(f"categorical must be a list of feature names, not {categorical!r}")
         self.balanced = balanced
-        self.categorical = tuple(map(read_name, categorical))
+        self.categorical = list(map(read_name, categorical))  # river cannot clone an empty tuple
         self.classes: list[Label] = []
         self.rows_learned = 0
         self._numbers: dict[Label, int] = {}

@@ -68,7 +68,7 @@ class RegisteredNNClassifier(SequentialNNClassifier):
         except (TypeError, ValueError):
             raise InputError("queries must be a list of rows, each a dict") from None
         # As pairs, because a model file's maps have only text for keys.
-        self.queries = tuple(tuple(sorted(read_row(row).items(), key=repr)) for row in rows)
+        self.queries = [sorted(read_row(row).items(), key=repr) for row in rows]
         self._asked = Space(points=Points(limit=UNLIMITED), mismatch=MISMATCH)
         self._finished = np.zeros((len(rows), 0))  # the votes of finished blocks
         self._nearest = np.full(len(rows), np.inf, np.float32)  # in the current block
