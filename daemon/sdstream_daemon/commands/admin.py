@@ -1,0 +1,231 @@
+"""Making, replacing, pausing and dropping models."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from sdstream.base import Estimator
+from sdstream.errors import InputError
+from sdstream.scores import Scoreboard
+from sdstream_client import errors, wire
+from sdstream_daemon import events, records, snapshots
+from sdstream_daemon.faults import log
+from sdstream_daemon.model import Model
+from sdstream_daemon.records import Record
+from sdstream_daemon.registry import Commit, Registry
+from sdstream_daemon.request import Request
+from sdstream_daemon.settings import Policy
+from sdstream_daemon.snapshots import Image, Snapshot
+from sdstream_daemon.store import Db
+
+
+async def edit(
+    registry: Registry,
+    request: Request | None,
+    model: Model,
+    change: Callable[[Db, Record], object] = lambda db, record: None,
+    result: wire.Message | None = None,
+) -> Record:
+    """Commit a change to a model's record, and make the model agree with it."""
+    edited = []
+
+    def job(db: Db) -> Commit:
+        record = Record.load(db, model.id)
+        change(db, record)
+        record.save(db)
+        edited.append(record)
+        return Commit(result or {})
+
+    await registry.commit(request, model, job)
+    record = edited[-1]
+    model.policy, model.due = record.policy, 0.0
+    model.learn_until = record.pause[0] if record.pause else math.inf
+    if request:
+        log.info("model %r: %s", model.name, request.op)
+    return record
+
+
+def check_free(registry: Registry, name: str) -> None:
+    if name in registry.models and not registry.models[name].draft:
+        raise errors.ModelExistsError(f"there is already a model named {name!r}")
+
+
+async def create(registry: Registry, request: Request) -> wire.Message:
+    kind = wire.field(request.fields, "kind", str, None)
+    settings = wire.field(request.fields, "settings", dict, {})
+    check_free(registry, request.model)
+    model = registry.draft(request.model, Policy.read(request.fields), kind, settings)
+    await registry.warm_up(model.estimator.kind)
+    await edit(registry, request, model)
+    return {}
+
+
+async def configure(registry: Registry, request: Request) -> wire.Message:
+    policy = Policy.read(request.fields)
+
+    def change(db: Db, record: Record) -> None:
+        record.policy = policy
+        record.claim([policy.default_label])
+
+    await edit(registry, request, registry.find(request.model), change)
+    return {}
+
+
+async def drop(registry: Registry, request: Request) -> wire.Message:
+    await remove(registry, request, registry.find(request.model, sound=False))
+    log.info("model %r: drop", request.model)
+    return {}
+
+
+async def remove(registry: Registry, request: Request | None, model: Model) -> None:
+    def change(db: Db) -> Commit:
+        records.delete(db, model.id)
+        return Commit({})
+
+    async with registry.snapshots.lock:
+        listed = await registry.store.run(lambda db: snapshots.listing(db, model.id))
+        await registry.commit(request, model, change)
+        del registry.models[model.name]
+        model.lineage = ""
+        registry.add_default()
+        await registry.snapshots.remove(snapshot.file for snapshot in listed)
+
+
+async def pause(registry: Registry, request: Request) -> wire.Message:
+    model = registry.find(request.model)
+
+    def change(db: Db, record: Record) -> None:
+        record.pause = record.pause or (model.position, time.time())
+
+    await edit(registry, request, model, change)
+    return {}
+
+
+async def resume(registry: Registry, request: Request) -> wire.Message:
+    model, discard = registry.find(request.model), wire.field(request.fields, "discard", bool, False)
+
+    def change(db: Db, record: Record) -> None:
+        if record.pause and discard:
+            position, since = record.pause
+            last = records.last_position(db, model.id)
+            records.cut_log(db, model.id, position)
+            events.forget(db, record, (position, last), (since, math.inf))
+            _rebuild_classes(db, record, model.estimator, backlog=False)
+        record.pause = None
+
+    await edit(registry, request, model, change)
+    last = await registry.store.run(lambda db: records.last_position(db, model.id))
+    try:
+        await registry.replay(model, last)
+    except errors.DaemonError as error:
+        model.damage = str(error)
+        raise
+    return {}
+
+
+async def snapshot(registry: Registry, request: Request) -> wire.Message:
+    async with registry.gate(request.model):
+        model = registry.find(request.model)
+        await edit(registry, None, model)
+        result = {"snapshot": await registry.snapshots.take(model, pinned=True)}
+        await edit(registry, request, model, result=result)
+    return result
+
+
+async def list_snapshots(registry: Registry, request: Request) -> wire.Message:
+    listed = await _listing(registry, registry.find(request.model, sound=False))
+    return {
+        "snapshots": [
+            {"snapshot": s.id, "time": s.time, "rows_learned": s.rows_learned, "bytes": s.size}
+            for s in listed
+        ]
+    }
+
+
+async def _listing(registry: Registry, model: Model) -> list[Snapshot]:
+    return await registry.store.run(lambda db: snapshots.listing(db, model.id))
+
+
+async def rollback(registry: Registry, request: Request) -> wire.Message:
+    number = wire.field(request.fields, "snapshot", int)
+    model = registry.find(request.model, sound=False)
+    async with registry.snapshots.lock:
+        kept = {snapshot.id: snapshot for snapshot in await _listing(registry, model)}
+        if number not in kept:
+            raise errors.UnknownSnapshotError(
+                f"model {model.name!r} has no snapshot {number}; it has {list(kept) or 'none'}"
+            )
+        estimator, scores = await registry.snapshots.read(kept[number])
+    await install(registry, request, model, estimator, scores, kept[number])
+    return {}
+
+
+async def install(
+    registry: Registry,
+    request: Request | None,
+    model: Model,
+    estimator: Estimator,
+    scores: Scoreboard,
+    source: Snapshot | None = None,
+) -> None:
+    """Put another estimator in a model's place. Its waiting rows and its policy stay.
+
+    The log cannot lead to the new state, so a writer saves that twice: one damaged file must
+    lose nothing.
+    """
+    await registry.warm_up(estimator.kind)
+    image = await asyncio.to_thread(Image.of, estimator, scores)
+    shelf, is_writer = registry.snapshots, not registry.settings.follow
+    written: list[str] = []
+    unwanted, newest = written, 0
+
+    def change(db: Db, record: Record) -> None:
+        nonlocal unwanted, newest
+        last = records.last_position(db, model.id)
+        position, until = record.pause or (last, math.inf)
+        undone = []
+        if source:
+            events.forget(db, record, (source.position, position), (source.time, until))
+            undone = [s for s in snapshots.listing(db, model.id) if s.id > source.id]
+        _rebuild_classes(db, record, estimator, backlog=last > position)
+        numbers = [
+            snapshots.insert(db, model.id, position, image, file, is_writer and not i)
+            for i, file in enumerate(written)
+        ]
+        record.base, record.floor, newest = numbers[0], position, numbers[-1]
+        unwanted = snapshots.delete(db, undone) + shelf.prune(db, record)
+
+    async with shelf.lock:
+        try:
+            for _ in range(2 if is_writer else 1):
+                written.append(await shelf.write(model.id, image))
+            record = await edit(registry, request, model, change)
+        except Exception:
+            await shelf.remove(written)
+            raise
+        model.reset(estimator, scores, record.floor)
+        model.snapshot, model.snapshot_time = newest, image.time
+        await shelf.remove(unwanted)
+
+
+def _rebuild_classes(db: Db, record: Record, estimator: Estimator, backlog: bool) -> None:
+    """The classes are now the estimator's, and those of the labels that it has yet to learn."""
+    pending = record.classes if backlog else events.held_labels(db, record.id)
+    record.classes = list(estimator.classes)
+    try:
+        record.claim([*pending, record.policy.default_label])
+    except InputError as error:
+        raise InputError(f"that model could not learn the labels that wait: {error}") from None
+    known = {wire.encode(label) for label in record.classes}
+    record.marks = {key: mark for key, mark in record.marks.items() if key in known}
+
+
+async def release(registry: Registry, request: Request) -> Any:
+    model, n_rows = registry.find(request.model), 0
+    while step := await registry.advance(model, force=True):
+        n_rows += step
+    async with registry.gate(model.name):
+        await edit(registry, request, registry.find(model.name), result={"rows": n_rows})
+    return {"rows": n_rows}

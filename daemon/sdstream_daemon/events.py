@@ -1,0 +1,119 @@
+"""Predictions made with an id, and the labels that come for them. `order.py` releases them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from sdstream.rows import Label
+from sdstream_client import wire
+from sdstream_client.errors import (
+    AlreadyLearnedError,
+    ExpiredIdError,
+    IdConflictError,
+    UnknownIdError,
+)
+from sdstream_daemon.records import Record
+from sdstream_daemon.store import Db, scalar
+
+# HELD has a label and waits for its turn. LATE has a label that came after its turn.
+WAITING, HELD, LATE, LEARNED, EXPIRED = range(5)
+OK = "ok"
+
+
+def remember(
+    db: Db, model: int, now: float, classes: bytes, rows: Sequence[tuple[str, bytes, bytes]]
+) -> None:
+    """Store each id with its packed row and its probabilities."""
+    added = db.executemany(
+        """INSERT INTO events (model, time, classes, id, x, proba) VALUES (?, ?, ?, ?, ?, ?)
+        ON CONFLICT (model, id) DO NOTHING""",
+        [(model, now, classes, *row) for row in rows],
+    ).rowcount
+    if added < len(rows):
+        for event, x, _ in rows:
+            stored = scalar(db, "SELECT x FROM events WHERE model = ? AND id = ?", model, event)
+            if stored != x and wire.decode(stored) != wire.decode(x):
+                raise IdConflictError(f"the id {event!r} was already used for another row")
+
+
+def label(
+    db: Db, record: Record, now: float, labels: Sequence[tuple[str, Label, float]]
+) -> list[str]:
+    """Store each id's label and weight. Returns, for each, `OK` or the code of its error."""
+    policy = record.policy
+    results, accepted = [], []
+    for event, y, weight in labels:
+        n, state, time = db.execute(
+            "SELECT n, state, time FROM events WHERE model = ? AND id = ?", (record.id, event)
+        ).fetchone() or (None, None, None)
+        overdue = state == WAITING and policy.default_label is None and time <= now - policy.horizon
+        if state is None:
+            results.append(UnknownIdError.code)
+        elif state == LEARNED:
+            results.append(AlreadyLearnedError.code)
+        elif state == EXPIRED or overdue:
+            results.append(ExpiredIdError.code)
+        else:
+            results.append(OK)
+            accepted.append((n, y, weight))
+    if not accepted:
+        return results
+
+    record.claim(y for _, y, _ in accepted)
+    packed = {known: wire.encode(known) for known in record.classes}  # True and 1 become one
+    db.executemany(
+        "UPDATE events SET state = ?, label = ?, weight = ?, labelled = ? WHERE n = ?",
+        [(LATE if n <= record.cursor else HELD, packed[y], w, now, n) for n, y, w in accepted],
+    )
+    marks = record.marks
+    for key in packed.values():
+        marks.setdefault(key, (0, now))
+    for n, y, _ in accepted:
+        marks[packed[y]] = max(marks[packed[y]][0], n), now
+    record.save(db)
+    return results
+
+
+def forget(db: Db, record: Record, positions: tuple[int, int], times: tuple[float, float]) -> None:
+    """Undo the lessons and the labels of a period, so that its rows can be labelled again.
+
+    Each pair is the bound before the period and its last value.
+    """
+    db.execute(
+        f"""UPDATE events SET state = {HELD}, learned = NULL
+        WHERE model = ? AND state = {LEARNED} AND learned > ? AND learned <= ?""",
+        (record.id, *positions),
+    )
+    db.execute(
+        f"""UPDATE events SET state = {WAITING}, label = x'', weight = 1, labelled = NULL
+        WHERE model = ? AND state IN ({HELD}, {LATE})
+        AND (labelled IS NULL OR labelled > ? AND labelled <= ?)""",
+        (record.id, *times),
+    )
+    query = f"SELECT max(n) FROM events WHERE model = ? AND state = {LEARNED}"
+    record.cursor = scalar(db, query, record.id) or 0
+    db.execute(
+        f"""UPDATE events SET state = CASE WHEN n <= ? THEN {LATE} ELSE {HELD} END
+        WHERE model = ? AND state IN ({HELD}, {LATE})""",
+        (record.cursor, record.id),
+    )
+    marks = db.execute(
+        """SELECT label, max(n), max(labelled) FROM events
+        WHERE model = ? AND labelled IS NOT NULL GROUP BY label""",
+        (record.id,),
+    )
+    record.marks = {key: (n, time) for key, n, time in marks}
+
+
+def tally(db: Db, model: int) -> dict[int, Counter[bytes]]:
+    """For each state, how many events have each packed label."""
+    counts: dict[int, Counter[Any]] = {state: Counter() for state in range(EXPIRED + 1)}
+    query = "SELECT state, label, count FROM tally WHERE model = ? AND count > 0"
+    for state, key, count in db.execute(query, (model,)):
+        counts[state][key] = count
+    return counts
+
+
+def held_labels(db: Db, model: int) -> list[Label]:
+    counts = tally(db, model)
+    return [wire.decode(key) for key in counts[HELD] + counts[LATE]]

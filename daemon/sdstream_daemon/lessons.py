@@ -1,0 +1,70 @@
+"""A lesson is one entry of the log: rows to learn, in order.
+
+It is stored as the request that brought it, byte for byte, or as a `release` of late labels.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from sdstream.batches import Batch, Coded, Floats
+from sdstream.rows import Label, read_label, read_row, read_weight
+from sdstream_client import wire
+
+
+@dataclass(frozen=True)
+class Lesson:
+    batch: Batch
+    labels: Coded[Label]
+    weights: Floats | None
+    # For late labels: the predictions that were given, as classes and probabilities.
+    given: tuple[list[Label], Floats] | None = None
+
+    @classmethod
+    def read(cls, fields: wire.Message) -> Self:
+        if fields["op"] == "learn":
+            weight = read_weight(1.0 if fields.get("w") is None else fields["w"])
+            labels = Coded(np.zeros(1, np.int32), [read_label(fields.get("y"))])
+            row = read_row(wire.field(fields, "x", dict))
+            return cls([row], labels, None if weight == 1 else np.array([weight]))
+        if fields["op"] == "release":
+            rows, labels, weights, classes, proba = zip(*fields["events"], strict=True)
+            return cls(
+                [wire.decode(x) for x in rows],
+                Coded.of([wire.decode(label) for label in labels]),
+                None if set(weights) == {1} else np.array(weights, np.float64),
+                _align(classes, proba),
+            )
+        batch = wire.unpack_batch(fields.get("X"))
+        n_rows = len(batch)
+        return cls(batch, wire.unpack_labels(fields, n_rows), wire.unpack_weights(fields, n_rows))
+
+    def classes(self) -> list[Label]:
+        """The labels that will be learned. A row of weight 0 teaches no class."""
+        codes, values = self.labels.codes, self.labels.values
+        if self.weights is not None:
+            codes = codes[self.weights > 0]
+        elif len(codes) == len(values) == 1:
+            return values
+        return [values[code] for code in np.unique(codes).tolist()]
+
+
+def pack_release(events: Sequence[Sequence[object]]) -> bytes:
+    """Each event is its row, label, weight, classes and probabilities, as they are stored."""
+    return wire.encode({"v": wire.VERSION, "op": "release", "events": events})
+
+
+def _align(classes: Sequence[bytes], proba: Sequence[bytes]) -> tuple[list[Label], Floats]:
+    """One matrix for predictions made while the model knew different classes."""
+    versions = Coded.of(classes)
+    lists = [wire.decode(packed) for packed in versions.values]
+    columns = {label: j for j, label in enumerate(dict.fromkeys(c for cs in lists for c in cs))}
+    matrix = np.zeros((len(proba), len(columns)))
+    for code, known in enumerate(lists):
+        rows = np.flatnonzero(versions.codes == code)
+        values = np.frombuffer(b"".join(proba[i] for i in rows.tolist()), "<f8")
+        places = np.array([columns[label] for label in known], np.intp)
+        matrix[rows[:, None], places] = values.reshape(len(rows), len(known))
+    return list(columns), matrix

@@ -1,0 +1,138 @@
+"""The daemon's life: start, serve, stop."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import sys
+from contextlib import ExitStack
+from functools import partial
+
+import zmq
+
+from sdstream_daemon import chores, endpoints, recovery, systemd
+from sdstream_daemon.commands import command_table
+from sdstream_daemon.commands.transfers import Transfers
+from sdstream_daemon.faults import as_refusal, log
+from sdstream_daemon.keys import Keyring
+from sdstream_daemon.meter import Meter
+from sdstream_daemon.prometheus import serve_metrics
+from sdstream_daemon.registry import Registry
+from sdstream_daemon.replica import Follower
+from sdstream_daemon.server import Server
+from sdstream_daemon.settings import Settings
+from sdstream_daemon.store import Store
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+SWITCH_SECONDS = 0.0002  # the longest that another thread's Python code may hold up the server
+
+_PRIORITIES = {logging.ERROR: 3, logging.WARNING: 4, logging.INFO: 6}
+
+
+class JournalFormatter(logging.Formatter):
+    """journald adds the time itself, and reads a line's priority from a prefix."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        prefix = f"<{_PRIORITIES.get(record.levelno, 3)}>"
+        return "\n".join(prefix + line for line in record.getMessage().splitlines())
+
+
+def serve(settings: Settings) -> None:
+    """Run until SIGTERM or SIGINT. Raises `StartError` if the daemon cannot start."""
+    handler = logging.StreamHandler()
+    plain = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
+    handler.setFormatter(JournalFormatter() if "JOURNAL_STREAM" in os.environ else plain)
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    os.umask(0o077)
+    sys.setswitchinterval(SWITCH_SECONDS)
+    for number in STOP_SIGNALS:
+        # Until the daemon serves it has nothing to save, and a compile cannot be interrupted.
+        signal.signal(number, lambda *_: os._exit(0))
+    asyncio.run(_run(settings))
+
+
+async def _run(settings: Settings) -> None:
+    with ExitStack() as stack:
+        chosen, keyring = endpoints.chosen(settings), Keyring(settings)
+        stack.enter_context(recovery.take_state_dir(settings.state_dir))
+        for endpoint in chosen:
+            endpoint.reserve(stack)
+        context = stack.enter_context(zmq.Context[zmq.Socket[bytes]]())
+        store = Store(settings.state_dir)
+        stack.callback(store.close)
+        registry, meter, transfers = Registry(settings, store), Meter(), Transfers()
+        server = Server(registry, command_table(meter, transfers), meter, keyring)
+
+        def tidy() -> None:
+            meter.sample()
+            transfers.expire()
+            server.forget_idle_peers()
+
+        routine = [partial(chores.repeat, "tidying", 1.0, tidy)]
+        if settings.follow:
+            follower = Follower(registry, meter, context)
+            stack.callback(follower.close)
+            await follower.recall()
+            routine.append(partial(chores.repeat, "following", settings.follow_every, follower.sync))
+        else:
+            routine += [
+                partial(chores.repeat, name, seconds, partial(chore, registry))
+                for name, seconds, chore in (
+                    ("taking snapshots", 0.1, chores.snapshot),
+                    ("releasing late labels", 0.1, chores.release),
+                    ("trimming receipts", 1.0, chores.trim_receipts),
+                    ("expiring receipts", 3600.0, chores.expire_receipts),
+                )
+            ]
+        if seconds := systemd.watchdog_seconds():
+            routine.append(
+                partial(chores.repeat, "the watchdog", seconds, lambda: systemd.notify("WATCHDOG=1"))
+            )
+
+        systemd.ask_for_time("loading models")
+        await registry.warm_up(settings.kind)
+        await recovery.recover(registry)
+        gc.freeze()  # a full collection of numba's objects would stop the server for 50 ms
+
+        tasks = [keyring.guard(context)]
+        try:
+            routers = [endpoint.bind(context, settings, stack) for endpoint in chosen]
+            if settings.metrics:
+                stack.callback(serve_metrics(registry, meter, *settings.metrics))
+            tasks += [asyncio.create_task(start()) for start in routine]
+            await _serve_until_stopped(server, routers, keyring, len(registry.models))
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        await _save(registry)
+    log.info("stopped")
+
+
+async def _serve_until_stopped(
+    server: Server, routers: list[zmq.Socket[bytes]], keyring: Keyring, n_models: int
+) -> None:
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    for number in STOP_SIGNALS:
+        loop.add_signal_handler(number, stop.set)
+    loop.add_signal_handler(signal.SIGHUP, keyring.reload)
+    for router in routers:
+        server.listen(router)
+    addresses = " ".join(router.getsockopt_string(zmq.LAST_ENDPOINT) for router in routers)
+    log.info("ready with %d model(s), listening on %s", n_models, addresses)
+    systemd.notify("READY=1", f"STATUS=listening on {addresses}")
+    await stop.wait()
+    systemd.notify("STOPPING=1")
+    systemd.ask_for_time("saving models")
+    await server.drain()
+
+
+async def _save(registry: Registry) -> None:
+    # What the chores had begun is finished first.
+    await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+    try:
+        await chores.snapshot(registry, everything=True)
+    except Exception as error:
+        log.warning("no last snapshot; the next start will use the log: %s", as_refusal(error))

@@ -1,0 +1,150 @@
+"""Snapshots: model files in one folder, and the rows that tie each to a position in the log."""
+
+import asyncio
+import time
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import sdstream
+from sdstream.base import Estimator
+from sdstream.errors import ModelFileError
+from sdstream.modelfile import write_atomically
+from sdstream.scores import Scoreboard
+from sdstream_client import wire
+from sdstream_daemon import records
+from sdstream_daemon.model import Model
+from sdstream_daemon.records import Record
+from sdstream_daemon.settings import DAY
+from sdstream_daemon.store import Db, Store, scalar
+
+FOLDER_NAME = "snapshots"
+
+
+class Snapshot(NamedTuple):
+    id: int
+    position: int
+    time: float
+    rows_learned: int
+    size: int
+    pinned: bool
+    file: str
+
+
+class Image(NamedTuple):
+    """A model as it was at one moment."""
+
+    data: bytes
+    scores: bytes
+    rows_learned: int
+    time: float
+
+    @classmethod
+    def of(cls, estimator: Estimator, scores: Scoreboard) -> "Image":
+        packed = zlib.compress(wire.encode(scores.state()), 1)
+        return cls(estimator.to_bytes(), packed, estimator.rows_learned, time.time())
+
+
+def listing(db: Db, model: int) -> list[Snapshot]:
+    query = f"SELECT {', '.join(Snapshot._fields)} FROM snapshots WHERE model = ? ORDER BY id"
+    return [Snapshot(*row) for row in db.execute(query, (model,))]
+
+
+def insert(db: Db, model: int, position: int, image: Image, file: str, pinned: bool) -> int:
+    row = model, position, image.time, image.rows_learned, len(image.data), pinned, file
+    query = "INSERT INTO snapshots VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)"
+    return db.execute(query, (*row, image.scores)).lastrowid or 0
+
+
+def delete(db: Db, unwanted: Iterable[Snapshot]) -> list[str]:
+    """Returns their files, to be removed once this is committed."""
+    files = []
+    for snapshot in unwanted:
+        db.execute("DELETE FROM snapshots WHERE id = ?", (snapshot.id,))
+        files.append(snapshot.file)
+    return files
+
+
+def outdated(snapshots: list[Snapshot], base: int, oldest: float) -> list[Snapshot]:
+    """All but what recovery needs and, back to the time `oldest`, the daily and pinned ones."""
+    firsts = {snapshot.time // DAY: snapshot for snapshot in reversed(snapshots)}.values()
+    return [
+        snapshot
+        for snapshot in snapshots
+        if snapshot.id < base
+        and (snapshot.time < oldest or not (snapshot.pinned or snapshot in firsts))
+    ]
+
+
+class Snapshots:
+    def __init__(self, state_dir: Path, store: Store, keep: float) -> None:
+        self.folder = state_dir / FOLDER_NAME
+        self.folder.mkdir(exist_ok=True)
+        # Held while the files and their rows change, so that a backup sees them agree.
+        self.lock = asyncio.Lock()
+        self._store, self._keep = store, keep
+
+    async def take(self, model: Model, pinned: bool = False) -> int:
+        """Save the model, and drop the log up to its previous snapshot. Returns the number."""
+        async with model.turn:
+            # The scoreboard is copied here because `stats` may use it meanwhile.
+            scores = Scoreboard.from_state(model.scores.state())
+            image = await asyncio.to_thread(Image.of, model.estimator, scores)
+            lineage, position = model.lineage, model.position
+            model.mark_saved()
+
+        def commit(db: Db) -> tuple[int, list[str]]:
+            record = Record.load(db, model.id)
+            number = insert(db, model.id, position, image, file, pinned)
+            for snapshot in listing(db, model.id):
+                if snapshot.id == model.snapshot:
+                    record.base, record.floor = snapshot.id, snapshot.position
+            return number, self.prune(db, record)
+
+        async with self.lock:
+            if model.lineage != lineage:  # dropped or replaced meanwhile
+                return model.snapshot
+            unwanted = []
+            try:
+                unwanted = [file := await self.write(model.id, image)]
+                model.snapshot, unwanted = await self._store.run(commit)
+            except Exception:
+                model.unsaved_since = -float("inf")
+                raise
+            finally:
+                await self.remove(unwanted)
+            model.snapshot_time = image.time
+            return model.snapshot
+
+    def prune(self, db: Db, record: Record) -> list[str]:
+        """Save a record whose base has moved, and delete what that makes needless."""
+        record.save(db)
+        records.trim_log(db, record)
+        return delete(db, outdated(listing(db, record.id), record.base, time.time() - self._keep))
+
+    async def write(self, model: int, image: Image) -> str:
+        file = f"{model}-{time.time_ns()}.sdm"
+        await asyncio.to_thread(write_atomically, self.folder / file, image.data)
+        return file
+
+    async def remove(self, files: Iterable[str]) -> None:
+        for file in files:
+            await asyncio.to_thread((self.folder / file).unlink, missing_ok=True)
+
+    async def read(self, snapshot: Snapshot) -> tuple[Estimator, Scoreboard]:
+        query = "SELECT scores FROM snapshots WHERE id = ?"
+        packed = await self._store.run(lambda db: scalar(db, query, snapshot.id))
+        try:
+            estimator = await asyncio.to_thread(sdstream.load, self.folder / snapshot.file)
+            state = wire.decode(zlib.decompress(packed), lists=True)
+        except (OSError, zlib.error) as error:
+            raise ModelFileError(f"snapshot {snapshot.id} cannot be read: {error}") from None
+        return estimator, Scoreboard.from_state(state)
+
+    async def sweep(self) -> None:
+        """Remove the files that a crash left without a row."""
+        query = "SELECT file FROM snapshots"
+        known = await self._store.run(lambda db: {file for (file,) in db.execute(query)})
+        ours = (path.name for path in self.folder.iterdir() if path.suffix in (".sdm", ".tmp"))
+        await self.remove(set(ours) - known)
