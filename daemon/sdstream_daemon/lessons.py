@@ -21,6 +21,8 @@ class Lesson:
     weights: Floats | None
     # For late labels: the predictions that were given, as classes and probabilities.
     given: tuple[list[Label], Floats] | None = None
+    # The request, if it wants each row's prediction from just before that row is learned.
+    asked_by: wire.Message | None = None
 
     @classmethod
     def read(cls, fields: wire.Message) -> Self:
@@ -38,8 +40,12 @@ class Lesson:
                 _align(classes, proba),
             )
         batch = wire.unpack_batch(fields.get("X"))
-        n_rows = len(batch)
-        return cls(batch, wire.unpack_labels(fields, n_rows), wire.unpack_weights(fields, n_rows))
+        return cls(
+            batch,
+            wire.unpack_labels(fields, len(batch)),
+            wire.unpack_weights(fields, len(batch)),
+            asked_by=fields if fields["op"] == "predict_then_learn" else None,
+        )
 
     def classes(self) -> list[Label]:
         """The labels that will be learned. A row of weight 0 teaches no class."""

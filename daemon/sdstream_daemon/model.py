@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import secrets
 import time
 from collections.abc import Callable
@@ -93,7 +94,7 @@ class Model:
             start += len(part)
         return estimator.classes, _stack(parts, len(estimator.classes))
 
-    async def learn(self, position: int, lesson: Lesson, size: int, predict: bool) -> Floats | None:
+    async def learn(self, position: int, lesson: Lesson, size: int) -> Floats | None:
         """Apply a committed lesson of `size` bytes. The caller holds the turn.
 
         Returns the predictions made on the way, or None if the estimator failed. That is logged and
@@ -104,9 +105,9 @@ class Model:
         self.unsaved_bytes += size
         self.unsaved_since = min(self.unsaved_since, time.monotonic())
         try:
-            scored = self.policy.score and lesson.given is None
-            proba = await self._learn(lesson, predict or scored)
-            if lesson.given or predict or scored:
+            predict = bool(lesson.asked_by or (self.policy.score and not lesson.given))
+            proba = await self._learn(lesson, predict)
+            if lesson.given or predict:
                 self._score(lesson, proba)
         except Exception as error:
             self.rows_skipped += len(lesson.batch)
@@ -126,8 +127,7 @@ class Model:
             return estimator.learn_batch(batch[rows], lesson.labels[rows], part, predict)
 
         while start < len(batch):
-            while not (room := estimator.room()):
-                await asyncio.sleep(0.0005)
+            room = estimator.room() or await _park(estimator)
             parts.append(self._learning.run(learn, start, min(room, len(batch) - start)))
             if len(batch) > 1:
                 await breathe()
@@ -147,6 +147,18 @@ class Model:
             proba, truth = proba[lesson.weights > 0], truth[lesson.weights > 0]
         if len(truth):
             self.scores.update(classes, proba, truth)
+
+
+async def _park(estimator: Estimator) -> int:
+    """Wait for a growth job. Most take less than the loop's shortest sleep, a millisecond."""
+    patience = time.perf_counter() + 2 * SLICE_SECONDS
+    while not (room := estimator.room()):
+        if time.perf_counter() < patience:
+            os.sched_yield()
+            await breathe()
+        else:
+            await asyncio.sleep(SLICE_SECONDS)
+    return room
 
 
 def _stack(parts: list[Floats], n_classes: int) -> Floats:

@@ -72,7 +72,7 @@ def advance(db: Db, record: Record, now: float, force: bool = False) -> Release:
         return Release(lessons, n_logged, 0.0)
     firsts = first_waiting, _first(db, model, HELD), _first(db, model, LATE)
     due = min([now + RECHECK, *(first[1] + policy.horizon for first in firsts if first)])
-    return Release(lessons, n_logged, due)
+    return Release(lessons, n_logged, max(due, now + 0.01))
 
 
 def purge(db: Db, record: Record, now: float) -> bool:

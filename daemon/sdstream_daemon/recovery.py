@@ -63,11 +63,10 @@ def _check_role(settings: Settings, db: Db) -> None:
     if scalar(db, "SELECT count(*) FROM models"):
         if settings.follow and get_meta(db, "role") == "writer":
             raise StartError(f"{settings.state_dir} holds a writer's models; a replica needs its own")
-        if not settings.follow and (before := get_meta(db, "shard")) != shard:
+        if (before := get_meta(db, "shard")) != shard:
             raise StartError(f"{settings.state_dir} holds shard {before}, not shard {shard}")
     set_meta(db, "role", "replica" if settings.follow else "writer")
-    if not settings.follow or not get_meta(db, "shard"):
-        set_meta(db, "shard", shard)
+    set_meta(db, "shard", shard)
 
 
 async def _rebuild(registry: Registry, model: Model, record: Record) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -33,6 +34,7 @@ class Commit:
     result: Any  # None if the result is the predictions that its lesson will yield
     lessons: list[tuple[int, bytes]] = field(default_factory=list)
     due: float | None = None  # when the model's late labels next need attention
+    due_by: float = math.inf  # or a time that this must not be later than
     parsed: Lesson | None = None  # the request's own lesson, to save reading it again
     repeated: bool = False
 
@@ -158,7 +160,7 @@ class Registry:
 
         async with self.gate(model.name):
             if self.models.get(model.name) is not model or model.draft or model.damage:
-                model.due = float("inf")
+                model.due = math.inf
                 return 0
             pending = self.commit(None, model, change)
         n_rows: int = await self._apply(model, await pending)
@@ -174,32 +176,29 @@ class Registry:
                 await breathe()
 
     async def _apply(self, model: Model, done: Commit) -> Any:
-        if done.due is not None:
-            model.due = done.due
+        model.due = min(model.due if done.due is None else done.due, done.due_by)
         result = done.result
         if done.lessons or done.repeated:
             async with model.turn:
+                skipped = model.rows_skipped
                 for position, data in done.lessons:
                     result = await self._learn(model, position, data, done.parsed) or result
-        if result is None:
-            raise errors.DaemonError("the model failed to learn these rows; see the daemon's log")
+                if done.parsed and model.rows_skipped > skipped:
+                    raise errors.DaemonError("the model failed on these rows; see the daemon's log")
         return result
 
     async def _learn(
         self, model: Model, position: int, data: bytes, lesson: Lesson | None
     ) -> wire.Message | None:
         """Returns the predictions, if the lesson's request asked for them."""
-        fields = wire.decode(data)
-        lesson = lesson or Lesson.read(fields)
-        predict = fields["op"] == "predict_then_learn"
-        classes: list[Label]
-        proba: Floats | None = None
+        lesson = lesson or Lesson.read(wire.decode(data))
+        fields, proba = lesson.asked_by, None
         if position <= model.learn_until:
-            proba = await model.learn(position, lesson, len(data), predict)
+            proba = await model.learn(position, lesson, len(data))
             classes = model.estimator.classes
-        elif predict:
+        elif fields:
             classes, proba = await model.predict(lesson.batch)
-        if not predict or proba is None:
+        if not fields or proba is None:
             return None
         result = wire.pack_predictions(classes, proba, bool(fields.get("proba")))
         if client := fields.get("client"):

@@ -64,8 +64,7 @@ class Follower:
 
     async def sync(self) -> None:
         registry, began = self._registry, time.time()
-        hello = await self._call("hello")
-        if hello["role"] != "writer":
+        if (await self._call("hello"))["role"] != "writer":
             raise errors.ReadOnlyError(f"{self._writer} is itself a replica; follow its writer")
         listed = (await self._call("models"))["models"]
         changed = [
@@ -81,8 +80,6 @@ class Follower:
             self._revisions.pop(name, None)
         self._meter.synced = began
         if changed or dropped:
-            shard = "{}/{}".format(*hello["shard"])
-            await registry.store.run(lambda db: set_meta(db, "shard", shard))
             await registry.store.run(lambda db: set_meta(db, "synced", began))
 
     async def _copy(self, name: str) -> None:

@@ -1,5 +1,7 @@
 """A request whose envelope has been checked."""
 
+import reprlib
+
 from sdstream_client import wire
 from sdstream_client.errors import BadRequestError, VersionError
 
@@ -16,7 +18,7 @@ class Request:
     def __init__(self, fields: wire.Message, data: bytes) -> None:
         get = fields.get
         if type(version := get("v")) is not int or version != wire.VERSION:
-            raise VersionError(f"this daemon speaks protocol {wire.VERSION}, not {version!r:.20}")
+            raise VersionError(f"this daemon speaks protocol {wire.VERSION}, not {reprlib.repr(version)}")
         self.fields = fields
         self.data = data
         self.seq: int = get("seq", -1)

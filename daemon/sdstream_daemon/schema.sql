@@ -39,7 +39,7 @@ CREATE TABLE receipts (
 
 -- Predictions made with an id, numbered in their order. events.py names the states.
 CREATE TABLE events (
-    n INTEGER PRIMARY KEY,
+    n INTEGER PRIMARY KEY AUTOINCREMENT,
     model INTEGER NOT NULL,
     id TEXT NOT NULL,
     time REAL NOT NULL,

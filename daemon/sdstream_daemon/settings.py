@@ -1,6 +1,5 @@
 """What an operator can choose: for the daemon, and for each model's late labels."""
 
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -10,18 +9,6 @@ from sdstream.rows import Label, read_label
 from sdstream_client import wire
 
 DAY = 86_400.0
-
-_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": DAY, "w": 7 * DAY}
-_DURATION = re.compile(r"(\d{1,12}(?:\.\d{1,9})?) ?([smhdw]?)", re.ASCII)
-
-
-def read_duration(value: object, what: str) -> float:
-    seconds = value
-    if isinstance(value, str) and (match := _DURATION.fullmatch(value)):
-        seconds = float(match[1]) * _UNITS[match[2]]
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds < 1e10:
-        raise InputError(f"{what} must be a duration such as 90d, 12h or 30s, not {value!r:.60}")
-    return float(seconds)
 
 
 @dataclass(frozen=True)
@@ -38,7 +25,7 @@ class Policy:
         given = {name: value for name, value in fields.items() if value is not None}
         values: dict[str, Any] = {"score": wire.field(fields, "score", bool, True)}
         for name in given.keys() & {"retention", "label_after"}:
-            values[name] = read_duration(given[name], name)
+            values[name] = wire.read_duration(given[name], name)
         if "default_label" in given:
             if "label_after" not in given:
                 raise InputError("default_label needs label_after: how long to wait for a label")

@@ -5,6 +5,8 @@ whatever a peer sent, and either return a checked value or raise.
 """
 
 import os
+import re
+import reprlib
 import struct
 import zlib
 from collections.abc import Sequence
@@ -51,6 +53,8 @@ LIMITS = {
 
 Message = dict[str, Any]
 
+_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_DURATION = re.compile(r"(\d{1,12}(?:\.\d{1,9})?) ?([smhdw]?)", re.ASCII)
 _MOMENT = 1
 _FLOAT = struct.Struct("<d")
 
@@ -124,7 +128,7 @@ def field(message: Message, name: str, kind: type | tuple[type, ...], default: A
 
 def read_model_name(name: object) -> str:
     if not isinstance(name, str) or not name or not name.isprintable():
-        raise InputError(f"a model's name must be printable text, not {name!r:.60}")
+        raise InputError(f"a model's name must be printable text, not {reprlib.repr(name)}")
     if len(name) > MAX_MODEL_NAME:
         raise LimitError(f"a model's name is over the model_name_length limit of {MAX_MODEL_NAME}")
     return name
@@ -133,11 +137,21 @@ def read_model_name(name: object) -> str:
 def read_id(value: object) -> str:
     """17 and "17" are one id, since labels often come back in a text file."""
     if isinstance(value, bool) or not isinstance(value, str | Integral) or value == "":
-        raise InputError(f"an id must be an integer or a non-empty string, not {value!r:.60}")
+        raise InputError(f"an id must be an integer or some text, not {reprlib.repr(value)}")
     text = str(value)
     if len(text) > MAX_ID_LENGTH:
         raise LimitError(f"an id is over the id_length limit of {MAX_ID_LENGTH}")
     return text
+
+
+def read_duration(value: object, what: str = "this") -> float:
+    """Seconds, from a number or from text such as "90d"."""
+    seconds = value
+    if isinstance(value, str) and (match := _DURATION.fullmatch(value)):
+        seconds = float(match[1]) * _UNITS[match[2]]
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds < 1e10:
+        raise InputError(f"{what} must be a duration such as 90d or 30s, not {reprlib.repr(value)}")
+    return float(seconds)
 
 
 def check_rows(n_rows: int) -> None:

@@ -104,7 +104,7 @@ async def pause(registry: Registry, request: Request) -> wire.Message:
 
 
 async def resume(registry: Registry, request: Request) -> wire.Message:
-    model, discard = registry.find(request.model), wire.field(request.fields, "discard", bool, False)
+    discard = wire.field(request.fields, "discard", bool, False)
 
     def change(db: Db, record: Record) -> None:
         if record.pause and discard:
@@ -115,13 +115,17 @@ async def resume(registry: Registry, request: Request) -> wire.Message:
             _rebuild_classes(db, record, model.estimator, backlog=False)
         record.pause = None
 
-    await edit(registry, request, model, change)
-    last = await registry.store.run(lambda db: records.last_position(db, model.id))
-    try:
-        await registry.replay(model, last)
-    except errors.DaemonError as error:
-        model.damage = str(error)
-        raise
+    async with registry.exclusive(request.model):
+        model = registry.find(request.model)
+        await edit(registry, request, model, change)
+        last = await registry.store.run(lambda db: records.last_position(db, model.id))
+    # Later writes are committed while the model catches up, and are learned after it has.
+    async with model.turn:
+        try:
+            await registry.replay(model, last)
+        except errors.DaemonError as error:
+            model.damage = str(error)
+            raise
     return {}
 
 

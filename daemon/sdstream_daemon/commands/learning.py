@@ -97,11 +97,10 @@ async def _remember(
         nonlocal result
         result, classes, rows = await answer(model)
         now, packed = time.time(), wire.encode(classes)
-        model.due = min(model.due, now + model.policy.horizon)
 
         def change(db: Db) -> Commit:
             events.remember(db, model.id, now, packed, rows)
-            return Commit(result, due=min(model.due, now + model.policy.horizon))
+            return Commit(result, due_by=now + model.policy.horizon)
 
         return change
 
@@ -116,7 +115,7 @@ async def _remember(
 async def learn(registry: Registry, request: Request) -> Any:
     wire.field(request.fields, "proba", bool, False)
     lesson = Lesson.read(request.fields)
-    result = None if request.op == "predict_then_learn" else {"rows": len(lesson.batch)}
+    result = None if lesson.asked_by else {"rows": len(lesson.batch)}
 
     async def prepare(model: Model) -> Change:
         labels = lesson.classes()
