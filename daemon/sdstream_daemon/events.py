@@ -43,13 +43,13 @@ def label(
     policy = record.policy
     results, accepted = [], []
     for event, y, weight in labels:
-        n, state, time = db.execute(
-            "SELECT n, state, time FROM events WHERE model = ? AND id = ?", (record.id, event)
-        ).fetchone() or (None, None, None)
-        overdue = state == WAITING and policy.default_label is None and time <= now - policy.horizon
-        if state is None:
+        query = "SELECT n, state, time FROM events WHERE model = ? AND id = ?"
+        if not (found := db.execute(query, (record.id, event)).fetchone()):
             results.append(UnknownIdError.code)
-        elif state == LEARNED:
+            continue
+        n, state, time = found
+        overdue = state == WAITING and policy.default_label is None and time <= now - policy.horizon
+        if state == LEARNED:
             results.append(AlreadyLearnedError.code)
         elif state == EXPIRED or overdue:
             results.append(ExpiredIdError.code)

@@ -32,10 +32,10 @@ class Lesson:
             row = read_row(wire.field(fields, "x", dict))
             return cls([row], labels, None if weight == 1 else np.array([weight]))
         if fields["op"] == "release":
-            rows, labels, weights, classes, proba = zip(*fields["events"], strict=True)
+            rows, keys, weights, classes, proba = zip(*fields["events"], strict=True)
             return cls(
                 [wire.decode(x) for x in rows],
-                Coded.of([wire.decode(label) for label in labels]),
+                Coded.of([wire.decode(key) for key in keys]),
                 None if set(weights) == {1} else np.array(weights, np.float64),
                 _align(classes, proba),
             )

@@ -11,6 +11,7 @@ from functools import partial
 
 import zmq
 
+import sdstream
 from sdstream_daemon import chores, endpoints, recovery, systemd
 from sdstream_daemon.commands import command_table
 from sdstream_daemon.commands.transfers import Transfers
@@ -75,7 +76,9 @@ async def _run(settings: Settings) -> None:
             follower = Follower(registry, meter, context)
             stack.callback(follower.close)
             await follower.recall()
-            routine.append(partial(chores.repeat, "following", settings.follow_every, follower.sync))
+            routine.append(
+                partial(chores.repeat, "following", settings.follow_every, follower.sync)
+            )
         else:
             routine += [
                 partial(chores.repeat, name, seconds, partial(chore, registry))
@@ -88,9 +91,12 @@ async def _run(settings: Settings) -> None:
             ]
         if seconds := systemd.watchdog_seconds():
             routine.append(
-                partial(chores.repeat, "the watchdog", seconds, lambda: systemd.notify("WATCHDOG=1"))
+                partial(
+                    chores.repeat, "the watchdog", seconds, lambda: systemd.notify("WATCHDOG=1")
+                )
             )
 
+        sdstream.create(settings.kind, **settings.model_settings)  # a slip shows before the wait
         systemd.ask_for_time("loading models")
         await registry.warm_up(settings.kind)
         await recovery.recover(registry)

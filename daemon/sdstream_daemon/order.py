@@ -120,7 +120,9 @@ def _first(db: Db, model: int, state: int) -> Any:
 
 
 def _older(db: Db, model: int, state: int, cutoff: float) -> list[int]:
-    return [n for n, _ in takewhile(lambda row: row[1] <= cutoff, _in_state(db, model, state, STEP))]
+    return [
+        n for n, _ in takewhile(lambda row: row[1] <= cutoff, _in_state(db, model, state, STEP))
+    ]
 
 
 def _settle(db: Db, record: Record, cutoff: float) -> bool:

@@ -45,11 +45,18 @@ class Figures(Collector):
         for op, figures in daemon["operations"].items():
             add("operation_", figures, op=op)
             for name, seconds in figures["latency_seconds"].items():
-                add("operation_", {"latency_seconds": seconds}, op=op, quantile=str(QUANTILES[name]))
+                add(
+                    "operation_", {"latency_seconds": seconds}, op=op, quantile=str(QUANTILES[name])
+                )
         for figures in models:
             add("model_", figures, model=figures["name"])
             for scores in figures["per_class"]:
-                add("class_", scores | {"label": None}, model=figures["name"], label=str(scores["label"]))
+                add(
+                    "class_",
+                    scores | {"label": None},
+                    model=figures["name"],
+                    label=str(scores["label"]),
+                )
         return metrics.values()
 
     async def _gather(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:

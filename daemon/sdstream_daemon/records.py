@@ -77,7 +77,8 @@ def append(db: Db, model: int, lesson: bytes) -> int:
 
 def read_log(db: Db, model: int, after: int, last: int) -> list[tuple[int, bytes]]:
     """The next few megabytes of lessons, with their positions."""
-    lessons, size = [], 0
+    lessons: list[tuple[int, bytes]] = []
+    size = 0
     for position, checksum, lesson in db.execute(
         """SELECT position, checksum, lesson FROM log
         WHERE model = ? AND position > ? AND position <= ? ORDER BY position""",

@@ -48,7 +48,7 @@ async def recover(registry: Registry) -> None:
     stored = await registry.store.run(records.load_all)
     registry.ids = itertools.count(max((record.id for record in stored), default=0) + 1)
     for record in stored:
-        model = Model(record, sdstream.create(), stored=True)
+        model = Model(record, sdstream.create(registry.settings.kind), stored=True)
         registry.models[record.name] = model
         try:
             await _rebuild(registry, model, record)
@@ -62,7 +62,9 @@ def _check_role(settings: Settings, db: Db) -> None:
     shard = "{}/{}".format(*settings.shard)
     if scalar(db, "SELECT count(*) FROM models"):
         if settings.follow and get_meta(db, "role") == "writer":
-            raise StartError(f"{settings.state_dir} holds a writer's models; a replica needs its own")
+            raise StartError(
+                f"{settings.state_dir} holds a writer's models; a replica needs its own"
+            )
         if (before := get_meta(db, "shard")) != shard:
             raise StartError(f"{settings.state_dir} holds shard {before}, not shard {shard}")
     set_meta(db, "role", "replica" if settings.follow else "writer")

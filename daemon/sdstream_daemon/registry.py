@@ -11,9 +11,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import sdstream
-from sdstream.batches import Floats
 from sdstream.errors import InputError
-from sdstream.rows import Label
 from sdstream_client import errors, wire
 from sdstream_daemon import order, receipts, records
 from sdstream_daemon.lessons import Lesson

@@ -18,7 +18,9 @@ class Request:
     def __init__(self, fields: wire.Message, data: bytes) -> None:
         get = fields.get
         if type(version := get("v")) is not int or version != wire.VERSION:
-            raise VersionError(f"this daemon speaks protocol {wire.VERSION}, not {reprlib.repr(version)}")
+            raise VersionError(
+                f"this daemon speaks protocol {wire.VERSION}, not {reprlib.repr(version)}"
+            )
         self.fields = fields
         self.data = data
         self.seq: int = get("seq", -1)

@@ -98,7 +98,7 @@ class Server:
             except zmq.Again:
                 return
             frame = socket.recv(_NOW, copy=False)
-            key = str(frame.get("User-Id")) if has_keys else None  # type: ignore[arg-type]
+            key = str(frame.get("User-Id")) if has_keys else None
             data = None if frame.more else frame.bytes
             while frame.more:
                 frame = socket.recv(_NOW, copy=False)
@@ -132,13 +132,17 @@ class Server:
     def _find(self, request: Request, key: str | None) -> Command:
         if not (command := self._commands.get(request.op)):
             known = ", ".join(self._commands)
-            raise errors.BadRequestError(f"{request.op!r:.60} is not one of the operations: {known}")
+            raise errors.BadRequestError(
+                f"{request.op!r:.60} is not one of the operations: {known}"
+            )
         if command.variant and request.fields.get(command.variant[0]) is not None:
             command = command.variant[1]
         if key is not None:
             self._keyring.check(key, command.write)
         if command.write and self._is_replica:
-            raise errors.ReadOnlyError("this daemon is a read-only replica; send writes to its writer")
+            raise errors.ReadOnlyError(
+                "this daemon is a read-only replica; send writes to its writer"
+            )
         return command
 
     def _check_reading(self, address: Address) -> None:
@@ -156,7 +160,9 @@ class Server:
         if peer.requests >= wire.MAX_IN_FLIGHT:
             raise errors.BusyError(f"over the requests_in_flight limit of {wire.MAX_IN_FLIGHT}")
         if peer.size + size > wire.MAX_BYTES_IN_FLIGHT:
-            raise errors.BusyError(f"over the bytes_in_flight limit of {wire.MAX_BYTES_IN_FLIGHT:,}")
+            raise errors.BusyError(
+                f"over the bytes_in_flight limit of {wire.MAX_BYTES_IN_FLIGHT:,}"
+            )
         if self._queued_bytes + size > MAX_QUEUED_BYTES and peer.requests:
             raise errors.BusyError("the daemon's queue is full")
         if tracked:

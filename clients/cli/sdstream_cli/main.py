@@ -10,6 +10,8 @@ from sdstream_cli.failures import explained
 # The summaries live here so that `--help` imports no subcommand.
 COMMANDS: dict[str, str] = {
     # Keep one command to a line.
+    "serve": "Run the daemon.",
+    "keygen": "Make a key pair for a daemon or a client.",
 }
 
 

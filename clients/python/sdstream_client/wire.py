@@ -172,14 +172,14 @@ def _unpack_array(message: Message, name: str, dtype: str, *shape: int) -> NDArr
     return np.frombuffer(data, dtype).reshape(shape).copy()
 
 
-def pack_coded(coded: Coded) -> Message:
+def pack_coded(coded: Coded[Any]) -> Message:
     """Only the values in use are sent, so a slice of a column costs no more than its rows."""
     used, codes = np.unique(coded.codes, return_inverse=True)
     values = [coded.values[code] for code in used.tolist() if code >= 0]
     return {"codes": _pack_array(codes - (len(used) - len(values)), "<i4"), "values": values}
 
 
-def _unpack_coded(coded: object, n_rows: int, lowest: int) -> Coded:
+def _unpack_coded(coded: object, n_rows: int, lowest: int) -> Coded[Any]:
     if not isinstance(coded, dict):
         raise BadRequestError("a coded column must be a map")
     codes, values = _unpack_array(coded, "codes", "<i4", n_rows), field(coded, "values", tuple)
@@ -216,7 +216,7 @@ def unpack_batch(packed: Any) -> Batch:
     return read_table(names, numbers, coded, field(packed, "dates", tuple, ()))
 
 
-def unpack_labels(message: Message, n_rows: int) -> Coded:
+def unpack_labels(message: Message, n_rows: int) -> Coded[Label]:
     y = field(message, "y", (tuple, dict))
     return read_labels(y if isinstance(y, tuple) else _unpack_coded(y, n_rows, 0), n_rows)
 

@@ -140,7 +140,7 @@ async def label(registry: Registry, request: Request) -> Any:
 
     def result(codes: list[str]) -> wire.Message:
         if (code := codes[0]) != events.OK:
-            raise errors.ERRORS[code](_LABEL_ERRORS[code].format(event))
+            raise errors.error_from({"code": code, "message": _LABEL_ERRORS[code].format(event)})
         return {}
 
     labels = [(event, read_label(fields.get("y")), read_weight(weight))]
