@@ -16,7 +16,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numba.extending
-from numba.core import caching
+from numba.core import caching, types
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -34,18 +34,30 @@ def kernel(function: F) -> F:
 
 def step(function: F) -> F:
     """Compile a function that only kernels call. It is cached as part of them."""
-    return cast(F, numba.njit(**_OPTIONS, no_cpython_wrapper=True)(function))
+    return cast(F, _step(function))
 
 
 def tight(function: F) -> F:
     """A `step` that makes no arrays. It counts no references, so it compiles and runs faster."""
-    return cast(F, numba.njit(**_OPTIONS, no_cpython_wrapper=True, _nrt=False)(function))
+    return cast(F, _step(function, _nrt=False))
 
 
 def inline(function: F) -> F:
     """A small `tight` step that always becomes part of its caller."""
-    options = {**_OPTIONS, "no_cpython_wrapper": True, "_nrt": False, "forceinline": True}
-    return cast(F, numba.njit(**options)(function))
+    return cast(F, _step(function, _nrt=False, forceinline=True))
+
+
+def _step(function: Any, **options: bool) -> Any:
+    dispatcher = numba.njit(**_OPTIONS, **options, no_cpython_wrapper=True)(function)
+    resolve = dispatcher.get_call_template
+    # numba would compile the step again for each constant and integer width that it is given.
+    dispatcher.get_call_template = lambda args, kws: resolve(tuple(map(_general, args)), kws)
+    return dispatcher
+
+
+def _general(kind: Any) -> Any:
+    kind = types.unliteral(kind)
+    return types.int64 if isinstance(kind, types.Integer) and kind.bitwidth < 64 else kind
 
 
 def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:

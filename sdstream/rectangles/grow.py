@@ -1,0 +1,197 @@
+"""Grow one rectangle: from the whole space, shrink it around a row that the model got wrong."""
+
+import numpy as np
+
+from sdstream.native.bits import LIST_SPARE, list_bits, low_bits, lowest_bit
+from sdstream.native.jit import inline, tight
+from sdstream.native.rng import below
+from sdstream.native.state import F8, I4, U2, U8, State, U8x2, aligned
+from sdstream.native.vectors import equal, load, popcounts, store, total, zeros
+from sdstream.rectangles.bins import MISSING, Bins
+from sdstream.rectangles.index import MOST_TESTS, flip
+from sdstream.rectangles.sample import Sample
+
+TRIES = 8  # random tests, of which each step applies the best
+
+
+class Sketch(State):
+    """A rectangle being grown."""
+
+    features: I4  # those that it tests
+    rejected: U8x2  # for each, a bit per bin
+    n_features: int
+    inside: U8  # the sample's rows that it covers
+    targets: U8  # those of them in the anchor's class
+    others: U2  # the rest of them, listed
+    differing: U2  # features on which the anchor and one of the others differ
+    k: F8
+
+
+def make_sketch(sample_size: int, width: int) -> Sketch:
+    return Sketch(
+        features=aligned(MOST_TESTS, np.int32),
+        rejected=aligned((MOST_TESTS, 5), np.uint64),
+        inside=aligned(sample_size // 64, np.uint64),
+        targets=aligned(sample_size // 64, np.uint64),
+        others=aligned(sample_size + LIST_SPARE, np.uint16),
+        differing=aligned(width + 64 + LIST_SPARE, np.uint16),
+    )
+
+
+@tight
+def grow(
+    sketch: Sketch, sample: Sample, bins: Bins, anchor: int, depth: int, least: int, rng: U8
+) -> None:
+    """Shrink for up to `depth` steps, keeping at least `least` of the sample's rows inside."""
+    inside, targets, rows = sketch.inside, sketch.targets, sample.bins
+    n_words, width = sample.table.shape[1], rows.shape[1]
+    for w in range(n_words):
+        inside[w], targets[w] = sample.members[-1, w], sample.members[sample.classes[anchor], w]
+    sketch.n_features = 0
+
+    for _ in range(depth):
+        n_others, counts = 0, zeros(np.uint64, 8)
+        for w in range(n_words):
+            n_others = list_bits(inside[w] & ~targets[w], 64 * w, sketch.others, n_others)
+        if n_others == 0:
+            return
+        for w in range(0, n_words, 8):
+            counts += popcounts(load(targets, w, 8))
+        p = np.int64(total(counts))
+        t = p + n_others
+        rate, per_row = p / t, 1 / t
+
+        best_gain, best = 0.0, (0, 0, 0, False, 0)
+        for _ in range(int(sketch.k[0])):
+            other, n = np.int64(sketch.others[np.uint64(below(rng, n_others))]), 0
+            for f in range(0, width, 64):
+                same = equal(load(rows, anchor * width + f, 64), load(rows, other * width + f, 64))
+                n = list_bits(~same & low_bits(width - f), f, sketch.differing, n)
+            if n == 0:
+                continue
+            f = np.int64(sketch.differing[np.uint64(below(rng, n))])
+            mine, theirs = np.int64(rows[anchor, f]), np.int64(rows[other, f])
+            low, high = _propose(mine, theirs, bins.numbers[f], rng)
+            is_kept = low <= mine <= high
+            if low > high:
+                kept, hits = _count_likely(sketch, sample, bins, f, mine, theirs, rate, False)
+            else:
+                kept, hits = _count(sketch, sample, bins.first[f] + low, bins.first[f] + high)
+                kept, hits = (kept, hits) if is_kept else (t - kept, p - hits)
+            excess = hits - kept * rate
+            gain = excess * excess / (kept * (t - kept) * per_row + 0.5)
+            gain = (gain if excess > 0 else gain / 4) + 1e-9
+            if kept >= least and gain > best_gain:
+                best_gain, best = gain, (f, low, high, is_kept, theirs)
+        if best_gain == 0:
+            return
+
+        f, low, high, is_kept, theirs = best
+        if low > high:
+            _count_likely(sketch, sample, bins, f, np.int64(rows[anchor, f]), theirs, rate, True)
+        elif is_kept:
+            _reject(sketch, sample, bins, f, 0, low - 1)
+            _reject(sketch, sample, bins, f, high + 1, bins.first[f + 1] - bins.first[f] - 1)
+        else:
+            _reject(sketch, sample, bins, f, low, high)
+
+
+@inline
+def _propose(mine: int, theirs: int, n_numbers: int, rng: U8) -> tuple[int, int]:
+    """A range of bins that holds just one of the two. An empty one asks for `_count_likely`."""
+    low, high = min(mine, theirs), max(mine, theirs)
+    if high <= n_numbers:
+        if low == MISSING:
+            return MISSING, MISSING
+        return below(rng, 2), low + below(rng, high - low)
+    if low <= n_numbers:
+        return (MISSING, MISSING) if low == MISSING else (1, n_numbers)
+    choice = below(rng, 3)
+    return (mine, mine) if choice == 0 else (theirs, theirs) if choice == 1 else (1, 0)
+
+
+@inline
+def _count(sketch: Sketch, sample: Sample, low: int, high: int) -> tuple[int, int]:
+    """The rows inside that are on these lines, and how many of them are targets."""
+    table, counts = sample.table, zeros(np.uint64, 8)
+    n_words = table.shape[1]
+    for w in range(0, n_words, 8):
+        rows = load(table, low * n_words + w, 8) ^ load(table, (high + 1) * n_words + w, 8)
+        counts += popcounts(rows & load(sketch.inside, w, 8))
+        counts += popcounts(rows & load(sketch.targets, w, 8)) << 32
+    both = int(np.int64(total(counts)))
+    return both & 0xFFFFFFFF, both >> 32
+
+
+@tight
+def _count_likely(
+    sketch: Sketch,
+    sample: Sample,
+    bins: Bins,
+    f: int,
+    mine: int,
+    theirs: int,
+    rate: float,
+    is_applied: bool,
+) -> tuple[int, int]:
+    """The test that keeps every bin in which the target class is at least as likely as now."""
+    kept = hits = 0
+    for b in range(bins.first[f + 1] - bins.first[f]):
+        t, p = _count(sketch, sample, bins.first[f] + b, bins.first[f] + b)
+        if b == mine or (b != theirs and t > 0 and p >= t * rate):
+            kept, hits = kept + t, hits + p
+        elif is_applied:
+            _reject(sketch, sample, bins, f, b, b)
+    return kept, hits
+
+
+@tight
+def _reject(sketch: Sketch, sample: Sample, bins: Bins, f: int, low: int, high: int) -> None:
+    if low > high:
+        return
+    k = 0
+    while k < sketch.n_features and sketch.features[k] != f:
+        k += 1
+    if k == sketch.n_features:
+        sketch.features[k], sketch.n_features = f, k + 1
+        for w in range(4):
+            sketch.rejected[k, w] = 0
+    for w in range(low >> 6, (high >> 6) + 1):
+        sketch.rejected[k, w] |= low_bits(high + 1 - 64 * w) & ~low_bits(max(low - 64 * w, 0))
+    table, n_words, first = sample.table, sample.table.shape[1], bins.first[f]
+    for w in range(0, n_words, 8):
+        start = load(table, (first + low) * n_words + w, 8)
+        kept = ~(start ^ load(table, (first + high + 1) * n_words + w, 8))
+        store(sketch.inside, w, load(sketch.inside, w, 8) & kept)
+        store(sketch.targets, w, load(sketch.targets, w, 8) & kept)
+
+
+@tight
+def place(sketch: Sketch, bins: Bins, edges: U8x2, slot: int, recent: Sample) -> int:
+    """Mark the rectangle's edges for `add_rectangles`, and list the `recent` rows that it covers.
+
+    They go in `sketch.others`, and their number is returned.
+    """
+    table, n_words = recent.table, recent.table.shape[1]
+    inside, outside = sketch.inside, sketch.targets
+    for w in range(n_words):
+        inside[w] = recent.members[-1, w]
+    for k in range(sketch.n_features):
+        for w in range(0, n_words, 8):
+            store(outside, w, zeros(np.uint64, 8))
+        carry = np.uint64(0)
+        for part in range(5):
+            word = sketch.rejected[k, part]
+            changes, carry = word ^ (word << np.uint64(1) | carry), word >> np.uint64(63)
+            while changes:
+                line = bins.first[sketch.features[k]] + 64 * part + lowest_bit(changes)
+                changes &= changes - np.uint64(1)
+                flip(edges, line, slot)
+                for w in range(0, n_words, 8):
+                    store(outside, w, load(outside, w, 8) ^ load(table, line * n_words + w, 8))
+        for w in range(0, n_words, 8):
+            store(inside, w, load(inside, w, 8) & ~load(outside, w, 8))
+    n = 0
+    for w in range(n_words):
+        n = list_bits(inside[w], 64 * w, sketch.others, n)
+    return n

@@ -1,0 +1,240 @@
+"""A job grows new rectangles for a round's rows, then rehearses the settled votes.
+
+It may run on another thread. It reads only rows that had arrived when it was posted, and writes
+only to its own `Job`, so its result does not depend on when or where it runs.
+"""
+
+import numpy as np
+
+from sdstream.native.floats import LANES, softmax
+from sdstream.native.jit import inline, kernel, tight
+from sdstream.native.rng import below, uniform
+from sdstream.native.state import F4, F8, I8, U2, U8, F4x2, State, U8x3, opened
+from sdstream.native.threads import acquire, exchange, sleep_microseconds, yield_processor
+from sdstream.native.vectors import load, store, where_less
+from sdstream.rectangles.bins import Bins
+from sdstream.rectangles.grow import Sketch, grow, place
+from sdstream.rectangles.index import Cover, add_rectangles, clear, find_cover
+from sdstream.rectangles.ring import Ring, slot_of
+from sdstream.rectangles.sample import Sample, index_word, put_row
+from sdstream.rectangles.tallies import add_to_cover, sum_cover
+
+IDLE, POSTED, RUNNING, DONE = range(4)
+
+RECENT_ROWS = 1_024  # over which a new rectangle's classes are counted
+
+
+class Job(State):
+    status: I8
+    bins: Bins
+    ring: Ring
+    indexes: U8x3  # the learner reads one while the job writes the other
+    live: int
+    # What to do
+    start: int  # the round's rows
+    end: int
+    oldest: int
+    n_classes: int
+    growth: float  # rectangles per row
+    rehearsals: int  # old rows per new one
+    # What lasts from job to job
+    rng: U8
+    settled: F4x2  # per rectangle: a vote per class, its rate, and squared errors times that rate
+    rates: F4
+    errors: F4  # per rectangle, the sum of squared errors that it has been corrected for
+    born: I8  # the row count at which each rectangle was grown
+    n_live: int
+    n_grown: int
+    sample: Sample
+    recent: Sample
+    counted: int  # `recent` is up to date with this many rows
+    # The result, beside the index and the settled votes
+    new_slots: U2
+    new_counts: F4x2
+    n_new: int
+    # Room to work in
+    fresh: U8
+    sketch: Sketch
+    cover: Cover
+    sums: F4
+    step: F4
+    k: F8
+
+
+@tight
+def finish(job: Job) -> None:
+    """Do the posted job here unless a worker has taken it; either way, return when it is done."""
+    if exchange(job.status, POSTED, RUNNING):
+        _draw_sample(job)
+        _follow_recent(job)
+        _grow_many(job)
+        _rehearse(job)
+        exchange(job.status, RUNNING, DONE)
+    turns = 0
+    while acquire(job.status) == RUNNING:
+        turns += 1
+        _pause(turns)
+
+
+@kernel
+def work(address: int, leave: I8, patience: int) -> None:
+    """Do this model's jobs for as long as they keep coming, or until `leave` is set."""
+    job, turns = opened(Job, address), 0
+    while True:
+        if acquire(job.status) == POSTED:
+            finish(job)
+            turns = 0
+        turns += 1
+        if turns > patience or acquire(leave):
+            return
+        _pause(turns)
+
+
+@inline
+def _pause(turns: int) -> None:
+    if turns < 400:
+        yield_processor()
+    else:
+        sleep_microseconds(20)
+
+
+@inline
+def _draw_row(job: Job, n_last: int, odds: float) -> int:
+    """With the given odds one of the last rows, and else any."""
+    held = job.end - job.oldest
+    span = min(n_last, held) if uniform(job.rng) < odds else held
+    return job.end - 1 - below(job.rng, span)
+
+
+@tight
+def _draw_sample(job: Job) -> None:
+    """Rows that the model got wrong are the likeliest to be drawn."""
+    ring, sample, size = job.ring, job.sample, len(job.sample.classes)
+    held = job.end - job.oldest
+    for word in range(size // 64):
+        n = min(max(held - 64 * word, 0), 64)
+        for i in range(64 * word, 64 * word + n):
+            row = job.oldest + i
+            for _ in range(9 if held > size else 0):
+                row = _draw_row(job, int(job.k[1]), job.k[2])
+                slot = slot_of(ring, row)
+                if (
+                    uniform(job.rng)
+                    < (job.k[3] * ring.misses[slot] + job.k[4]) * ring.weights[slot]
+                ):
+                    break
+            put_row(sample, i, ring, row)
+        index_word(sample, job.bins, word, n)
+
+
+@tight
+def _follow_recent(job: Job) -> None:
+    n_words = job.recent.table.shape[1]
+    last = (job.end - 1) // 64
+    for block in range(max(job.counted // 64, last - n_words + 1), last + 1):
+        word, n = block % n_words, min(job.end - 64 * block, 64)
+        for i in range(n):
+            put_row(job.recent, 64 * word + i, job.ring, 64 * block + i)
+        index_word(job.recent, job.bins, word, n)
+    job.counted = job.end
+
+
+@tight
+def _grow_many(job: Job) -> None:
+    sample, recent, sketch, rng = job.sample, job.recent, job.sketch, job.rng
+    n_rows = min(job.end - job.oldest, len(sample.classes))
+    old, new = job.indexes[job.live], job.indexes[1 - job.live]
+    clear(new)
+    for w in range(len(job.fresh)):
+        job.fresh[w] = 0
+    pace = job.growth * (4 if job.n_live < len(job.born) else 1)
+    job.n_new = 0
+    for _ in range(min(int(pace * (job.end - job.start)) + 1, len(job.new_slots))):
+        anchor = 0
+        for _ in range(33):
+            anchor = below(rng, n_rows)
+            if uniform(rng) < sample.misses[anchor]:
+                break
+        depth = int(job.k[5]) + below(rng, int(job.k[6]))
+        grow(sketch, sample, job.bins, anchor, depth, int(job.k[7]) if n_rows > 200 else 1, rng)
+        slot = _free_slot(job) if sketch.n_features else 0
+        if slot == 0:
+            continue
+        job.fresh[slot >> 6] |= np.uint64(1) << np.uint64(slot & 63)
+        job.born[slot], job.errors[slot] = job.end, 0
+        for c in range(job.settled.shape[1]):
+            job.settled[slot, c] = 0
+        _set_rate(job, slot)
+        counts = job.new_counts[job.n_new]
+        for c in range(job.n_classes):
+            counts[c] = 0
+        for k in range(place(sketch, job.bins, new, slot, recent)):
+            row = sketch.others[k]
+            counts[recent.classes[row]] += recent.weights[row]
+        job.new_slots[job.n_new] = slot
+        job.n_new += 1
+    job.n_grown += job.n_new
+    add_rectangles(job.bins, old, job.fresh, new)
+
+
+@inline
+def _free_slot(job: Job) -> int:
+    """A vacant slot, or the least useful of a few. Slot 0 is the whole space, and means none."""
+    if job.n_live < len(job.born):
+        job.n_live += 1
+        return job.n_live - 1
+    least, chosen = np.inf, 0
+    for _ in range(int(job.k[8])):
+        slot = 1 + below(job.rng, job.n_live - 1)
+        age, strength = job.end - job.born[slot], 0.0
+        for c in range(job.n_classes):
+            strength += job.settled[slot, c] ** 2
+        worth = strength / np.sqrt(age + 1) + (1e9 if age < job.k[9] else 0.0)
+        if age > 0 and worth < least:
+            least, chosen = worth, slot
+    return chosen
+
+
+@inline
+def _set_rate(job: Job, slot: int) -> None:
+    job.rates[slot] = np.float32(job.k[10]) / np.sqrt(job.errors[slot] + np.float32(job.k[11]))
+    job.settled[slot, job.n_classes] = job.rates[slot]
+    job.settled[slot, job.n_classes + 1] = 0
+
+
+@tight
+def _rehearse(job: Job) -> None:
+    ring, cover, n, sums, step = job.ring, job.cover, job.n_classes, job.sums, job.step
+    index = job.indexes[1 - job.live]
+    for new_row in range(max(job.start, job.oldest), job.end):
+        for turn in range(1 + job.rehearsals):
+            slot = slot_of(ring, _draw_row(job, int(job.k[12]), job.k[13]) if turn else new_row)
+            find_cover(job.bins, index, ring.bins, np.int64(slot), cover)
+            sum_cover(job.settled, cover, sums)
+            softmax(sums, 0, n, step)
+            weight = ring.weights[slot]
+            error = correction(step, n, ring.classes[slot], weight, np.float32(1), sums[n])
+            if error > job.k[14]:
+                step[n], step[n + 1] = 0, weight * error * error
+                add_to_cover(job.settled, cover, job.rates, step)
+    # Rates stay fixed during a job, which keeps square roots out of the loop over a cover.
+    for slot in range(job.n_live):
+        job.errors[slot] += job.settled[slot, n + 1] / job.rates[slot]
+        _set_rate(job, slot)
+
+
+@tight
+def correction(p: F4, n: int, y: int, weight: float, rate: float, mass: float) -> float:
+    """Turn the probabilities `p` into a step toward class y, and return their error on it.
+
+    The step is observed minus expected counts, damped so that a total `mass` of gains moving at
+    this rate does not overshoot.
+    """
+    error = np.float32(1) - p[y]
+    curve = max(error * (np.float32(1) - error), np.float32(0.1))
+    scale = rate * weight / (np.float32(1) + rate * mass * weight * curve)
+    for c in range(0, n, LANES):
+        part = load(p, c, LANES)
+        store(p, c, where_less(part, 1e-4, 0.0, part * -scale))
+    p[y] = error * scale
+    return float(error)

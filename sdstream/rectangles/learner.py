@@ -1,0 +1,258 @@
+"""Predicting, and all that is learned at once from each labelled row."""
+
+import numpy as np
+
+from sdstream.native.bits import cell_bits
+from sdstream.native.floats import LANES, leading, log, softmax
+from sdstream.native.jit import inline, kernel, tight
+from sdstream.native.state import F4, F8, I4, U1, U2, F4x2, F8x2, State, U1x2, opened
+from sdstream.native.threads import exchange
+from sdstream.native.vectors import load, store, total, zeros
+from sdstream.rectangles.bins import Bins, bin_row
+from sdstream.rectangles.index import Cover, find_cover
+from sdstream.rectangles.job import DONE, IDLE, POSTED, Job, correction, finish
+from sdstream.rectangles.linear import Linear, Terms, linear_vote, move, squared_length
+from sdstream.rectangles.mix import (
+    COUNTS,
+    LATEST,
+    LINEAR,
+    N_VOTES,
+    RECENT,
+    SETTLED,
+    Mix,
+    combine,
+    tune,
+)
+from sdstream.rectangles.neighbours import Window, neighbour_votes, remember
+from sdstream.rectangles.ring import Ring, slot_of
+from sdstream.rectangles.tallies import add_to_cover, sum_cover
+
+
+class Reading(State):
+    """What the model makes of one row."""
+
+    cells: F8x2
+    row: U1x2
+    cover: Cover
+    sums: F4  # of the cover's rows of `Learner.votes`
+    terms: Terms
+    scores: F4  # a padded row of classes per vote, then the mix, then room to work in
+    p: F4
+    query: U1
+    nearest: U2
+    is_current: int  # nothing was learned since `cells` was read
+
+
+class Learner(State):
+    bins: Bins
+    ring: Ring
+    job: Job
+    window: Window
+    linear: Linear
+    mix: Mix
+    reading: Reading
+    n_classes: int
+    # Per rectangle, side by side so that one pass sums them: class counts times `count_gains`,
+    # recent corrections, the rectangle's gain, and settled corrections.
+    votes: F4x2
+    gains: F4  # 1 / sqrt(count + 2), as of the last round
+    count_gains: F4  # gains ** 4
+    step: F4
+    p: F4
+    longest_round: int
+    round_end: int
+    faded: int  # the row count when counts last faded
+    next_recut: int
+    wants_worker: int
+    has_worker: int
+    usual_miss: float
+    surprise: float
+    calm: int
+    n_changes: int
+    k: F8
+
+
+@tight
+def read(model: Learner, reading: Reading, cells: F8x2, i: int) -> None:
+    n, sums, scores = model.n_classes, reading.sums, reading.scores
+    stride = len(reading.p)
+    bin_row(model.bins, cells, i, reading.row, 0)
+    find_cover(model.bins, model.job.indexes[model.job.live], reading.row, 0, reading.cover)
+    sum_cover(model.votes, reading.cover, sums)
+
+    counted = zeros(np.float32, LANES)
+    for c in range(0, n, LANES):
+        counted += leading(load(sums, c, LANES), n - c, 0.0)
+    scale = np.float32(1) / (total(counted) + np.float32(1e-30))
+    for c in range(0, n, LANES):
+        shares = leading(load(sums, c, LANES), n - c, 0.0) * scale
+        store(scores, COUNTS * stride + c, log(shares + model.k[15] / n))
+        store(scores, RECENT * stride + c, load(sums, n + c, LANES))
+        store(scores, SETTLED * stride + c, load(sums, 2 * n + 1 + c, LANES))
+    neighbour_votes(
+        model.window,
+        model.bins,
+        model.ring,
+        reading.row,
+        reading.query,
+        reading.nearest,
+        scores,
+        LATEST * stride,
+        stride,
+    )
+    linear_vote(
+        model.linear, model.bins, cells, i, reading.row, reading.terms, scores, LINEAR * stride
+    )
+    combine(model.mix, scores, stride)
+    softmax(scores, N_VOTES * stride, n, reading.p)
+
+
+@tight
+def _answer(reading: Reading, out: F8x2, i: int) -> None:
+    mass = 0.0
+    for c in range(out.shape[1]):
+        mass += reading.p[c]
+    for c in range(out.shape[1]):
+        out[i, c] = reading.p[c] / mass
+
+
+@kernel
+def predict(address: int, reading_address: int, cells: F8x2, out: F8x2) -> None:
+    model, reading = opened(Learner, address), opened(Reading, reading_address)
+    for i in range(len(cells)):
+        read(model, reading, cells, i)
+        _answer(reading, out, i)
+    for f in range(cells.shape[1] if len(cells) else 0):
+        reading.cells[0, f] = cells[-1, f]
+    reading.is_current = len(cells) > 0
+
+
+@kernel
+def learn(address: int, cells: F8x2, classes: I4, weights: F8, out: F8x2) -> int:
+    """Learn rows until they end or Python is needed: to recut, or to call a worker."""
+    model = opened(Learner, address)
+    reading, ring = model.reading, model.ring
+    for i in range(len(cells)):
+        is_read = reading.is_current != 0
+        for f in range(cells.shape[1] if is_read else 0):
+            is_read &= cell_bits(cells[i, f]) == cell_bits(reading.cells[0, f])
+        if not is_read:
+            read(model, reading, cells, i)
+        reading.is_current = 0
+        if len(out):
+            _answer(reading, out, i)
+        _update(model, cells, i, np.int64(classes[i]), np.float32(weights[i]))
+        if ring.rows >= model.round_end:
+            _install(model)
+            if ring.rows >= model.next_recut:
+                return -(i + 1)
+            _post(model)
+            if model.wants_worker and not model.has_worker:
+                return -(i + 1)
+    return len(cells)
+
+
+@tight
+def _update(model: Learner, cells: F8x2, i: int, y: int, weight: float) -> None:
+    reading, ring, n, step, p = model.reading, model.ring, model.n_classes, model.step, model.p
+    scores, stride = reading.scores, len(reading.p)
+    miss = np.float32(1) - reading.p[y]
+
+    slot, raw = slot_of(ring, ring.rows), np.uint64(ring.rows & (len(ring.cells) - 1))
+    for f in range(cells.shape[1]):
+        ring.bins[slot, f] = reading.row[0, f]
+    for f in range(cells.shape[1]):
+        ring.cells[raw, f] = cells[i, f]
+    ring.classes[slot], ring.weights[slot], ring.misses[slot] = y, weight, miss
+    remember(model.window, model.bins, ring, ring.rows)
+    ring.rows += 1
+
+    if miss > model.k[16]:
+        tune(model.mix, scores, stride, reading.p, n, y, weight)
+
+    step[y] = weight
+    add_to_cover(model.votes, reading.cover, model.count_gains, step)
+    step[y] = 0
+
+    softmax(scores, RECENT * stride, n, p)
+    mass = reading.sums[2 * n]
+    if correction(p, n, y, weight, np.float32(model.k[17]) / mass, mass) > 0.005:
+        for c in range(0, n, LANES):
+            store(step, n + c, load(p, c, LANES))
+        add_to_cover(model.votes, reading.cover, model.gains, step)
+        for c in range(0, n, LANES):
+            store(step, n + c, zeros(np.float32, LANES))
+
+    softmax(scores, LINEAR * stride, n, p)
+    length = np.float32(squared_length(reading.terms))
+    rate = np.float32(model.k[30] + model.k[31] / np.sqrt(ring.rows - ring.oldest)) / length
+    if correction(p, n, y, weight, rate, length) > 0.005:
+        move(model.linear, reading.terms, p)
+
+    # drift
+    model.surprise = max(0.0, model.surprise + miss - model.usual_miss - model.k[32])
+    model.usual_miss += (miss - model.usual_miss) / min(ring.rows - ring.oldest, model.k[34])
+    if model.surprise == 0:
+        model.calm = ring.rows
+    elif model.surprise > model.k[33]:
+        ring.oldest = max(ring.oldest, min(model.calm, ring.rows - 1))
+        model.surprise, model.usual_miss = 0.0, 1.0
+        model.n_changes += 1
+
+
+@tight
+def _install(model: Learner) -> None:
+    """Fade the counts and the recent corrections, and take over the job's result."""
+    job, votes, n = model.job, model.votes, model.n_classes
+    finish(job)
+    if not exchange(job.status, DONE, IDLE):
+        return
+    job.live = 1 - job.live
+    rows, model.faded = model.ring.rows - model.faded, model.ring.rows
+    lasting, fresh = np.float32(model.k[18] ** rows), np.float32(model.k[19] ** rows)
+    for k in range(job.n_new):
+        slot = job.new_slots[k]
+        model.count_gains[slot] = 1
+        for c in range(n):
+            votes[slot, c], votes[slot, n + c] = job.new_counts[k, c], 0
+    for slot in range(job.n_live):
+        row, settled = votes[slot], job.settled[slot]
+        count = np.float32(0)
+        for c in range(n):
+            count += row[c]
+        unscale = lasting / model.count_gains[slot]
+        inverse = np.float32(1) / (count * unscale + np.float32(2))
+        model.count_gains[slot] = inverse * inverse
+        model.gains[slot] = row[2 * n] = np.sqrt(inverse)
+        for c in range(n):
+            row[c] = _faded(row[c], unscale * inverse * inverse)
+            row[n + c] = _faded(row[n + c], fresh)
+            row[2 * n + 1 + c] = settled[c]
+    model.reading.is_current = 0
+
+
+@inline
+def _faded(value: float, factor: float) -> float:
+    """What would become a subnormal number, which is slow, becomes zero."""
+    return value * factor if abs(value) > np.float32(1e-25) else np.float32(0)
+
+
+@tight
+def _post(model: Learner) -> None:
+    job, ring = model.job, model.ring
+    length = min(model.longest_round, 1 + ring.rows // 32)
+    model.round_end = min(ring.rows + length, model.next_recut)
+    # The next round's rows will overwrite the oldest while the job runs.
+    ring.oldest = max(ring.oldest, model.round_end - len(ring.classes))
+    job.start, job.end, job.oldest = job.end, ring.rows, ring.oldest
+    exchange(job.status, IDLE, POSTED)
+
+
+@kernel
+def install(address: int) -> None:
+    _install(opened(Learner, address))
+
+
+@kernel
+def post(address: int) -> None:
+    _post(opened(Learner, address))

@@ -1,0 +1,21 @@
+"""The recent labelled rows. Row r is kept in slot r modulo the ring's size, a power of two."""
+
+import numpy as np
+
+from sdstream.native.jit import inline
+from sdstream.native.state import F4, U2, F8x2, State, U1x2
+
+
+class Ring(State):
+    bins: U1x2
+    classes: U2
+    weights: F4
+    misses: F4  # 1 minus the probability that the row's class was given before it was learned
+    cells: F8x2  # a shorter ring of the rows as they came, from which bins are chosen
+    rows: int  # learned so far
+    oldest: int  # no earlier row is used
+
+
+@inline
+def slot_of(ring: Ring, row: int) -> np.uint64:
+    return np.uint64(row & (len(ring.classes) - 1))
