@@ -64,7 +64,7 @@ class NeighbourRule(PointRule):
 
     def _measure(self, cells: Floats) -> None:
         self._locate(cells)
-        scan(self._space.address, len(cells), True)
+        scan(self._space, len(cells))
 
     def _distances(self) -> Floats:
         """From the first query to each slot, as shown to users."""

@@ -61,7 +61,7 @@ class RankKNNClassifier(NeighbourRule):
         space.mismatch = held / 2
         super()._measure(cells)
         self._squares[:n, :held] = space.distances[:n, :held]
-        scan(space.address, n, False)
+        scan(space, n, euclidean=False)
 
     def _elect(self, query: int, smoothing: float) -> None:
         address, k = self._space.address, how_many(self.k, smoothing, self._points.held)

@@ -80,7 +80,7 @@ class RegisteredNNClassifier(SequentialNNClassifier):
 
     def _to_queries(self, row: Floats) -> Any:
         locate(self._asked.address, self._scale.address, row)
-        scan(self._asked.address, 1, True)
+        scan(self._asked, 1)
         return self._asked.distances[0, : len(self.queries)]
 
     def _registered(self, row: Floats) -> int | None:

@@ -18,7 +18,7 @@ from sdstream.native.state import F8, I8, F8x2, State, opened
 
 KNOTS = 32
 SAMPLE = 1_024
-TAIL = 0.5
+TAIL = 1.0
 MISMATCH = 0.75  # what the two values of a yes-or-no column are apart
 LARGEST = 1e300  # differences of numbers stay finite
 LARGEST_PLACE = 1e15  # and so do sums of squared float32 gaps

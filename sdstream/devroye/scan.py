@@ -3,6 +3,9 @@
 A lane adds its terms in column order, so a distance has the same bits whichever loop found it.
 """
 
+from concurrent.futures import ThreadPoolExecutor
+
+import numba
 import numpy as np
 
 from sdstream.devroye.points import TILE, held, held_tiles
@@ -21,10 +24,35 @@ from sdstream.native.vectors import (
     zeros,
 )
 
+THREAD_CELLS = 8_000_000  # about 0.2 ms of work, which repays starting a thread
+
+
+def scan(space: Space, n_queries: int, euclidean: bool = True) -> None:
+    """Measure from the first queries to every point: squared distance, or the largest gap."""
+    n_parts = _prepare(space.address, n_queries) // THREAD_CELLS
+    if n_parts < 2:
+        _scan_part(space.address, n_queries, euclidean, 0, 1)
+        return
+    n_parts = min(n_parts, numba.config.NUMBA_NUM_THREADS)
+    with ThreadPoolExecutor(n_parts) as pool:  # a lasting pool would not survive a fork
+        for part in range(1, n_parts):
+            pool.submit(_scan_part, space.address, n_queries, euclidean, part, n_parts)
+        _scan_part(space.address, n_queries, euclidean, 0, n_parts)
+
+
+@inline
+def _one_plain(space: Space, tile: int, q: int) -> None:
+    """One query, where it and the points hold a number for every feature."""
+    places, total = space.places[tile], zeros(np.float32, TILE)
+    for column in range(space.n_features):
+        gap = load(places, column * TILE, TILE) - space.queries[q, column]
+        total = multiply_add(gap, gap, total)
+    store(space.distances[q], tile * TILE, total)
+
 
 @inline
 def _four_plain(space: Space, tile: int, q: int) -> None:
-    """Four queries at once, where they and the points hold a number for every feature."""
+    """Four plain queries at once, so that each point is loaded a quarter as often."""
     places, queries, out = space.places[tile], space.queries, space.distances
     a = b = c = d = zeros(np.float32, TILE)
     for column in range(space.n_features):
@@ -67,11 +95,11 @@ def _one(space: Space, tile: int, q: int, euclidean: bool) -> None:
 
 
 @kernel
-def scan(address: int, n_queries: int, euclidean: bool) -> None:
-    """Measure from the first queries to every point: squared distance, or the largest gap."""
+def _prepare(address: int, n_queries: int) -> int:
+    """List the columns that each query holds, and return how many cells the scan will read."""
     space = opened(Space, address)
     points, queries = space.points, space.queries
-    plain = euclidean and space.plain_since <= points.seen - held(points)
+    plain, n_columns = space.plain_since <= points.seen - held(points), 0
     for q in range(n_queries):
         n = 0
         for column in range(space.n_features):
@@ -79,12 +107,24 @@ def scan(address: int, n_queries: int, euclidean: bool) -> None:
             n += space.query_codes[q, column] != MISSING
             plain &= queries[q, column] == queries[q, column]
         space.n_columns[q] = n
-    n_plain = n_queries // 4 * 4 if plain else 0
-    for tile in range(held_tiles(points)):
-        for q in range(0, n_plain, 4):
-            _four_plain(space, tile, q)
-        for q in range(n_plain, n_queries):
-            _one(space, tile, q, euclidean)
-    for q in range(n_queries):
-        for slot in range(held(points), held_tiles(points) * TILE):
+        n_columns += n
+    space.is_plain = plain
+    return n_columns * held(points)
+
+
+@kernel
+def _scan_part(address: int, n_queries: int, euclidean: bool, part: int, n_parts: int) -> None:
+    space = opened(Space, address)
+    plain, n_tiles = euclidean and space.is_plain != 0, held_tiles(space.points)
+    n_fours = n_queries // 4 if plain else 0
+    for tile in range(n_tiles * part // n_parts, n_tiles * (part + 1) // n_parts):
+        for four in range(n_fours):
+            _four_plain(space, tile, 4 * four)
+        for q in range(4 * n_fours, n_queries):
+            if plain:
+                _one_plain(space, tile, q)
+            else:
+                _one(space, tile, q, euclidean)
+    for q in range(n_queries if part == n_parts - 1 else 0):
+        for slot in range(held(space.points), n_tiles * TILE):
             space.distances[q, slot] = np.inf

@@ -29,6 +29,7 @@ class Space(State):
     query_codes: I4x2
     columns: I4x2  # per query: the columns that it holds
     n_columns: I8
+    is_plain: int  # the queries and all points hold nothing but numbers
 
     distances: F4x2  # (query, slot)
     keys: I4x2  # the distances as integers, which sort alike and compare faster

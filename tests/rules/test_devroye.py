@@ -234,6 +234,14 @@ def test_neighbours_are_the_stored_rows_and_add_up_to_the_answer(kind):
         assert sum(v.share for v in voters if v.y == label) == pytest.approx(p)
 
 
+def test_a_scan_shared_among_threads_gives_the_same_answers(monkeypatch):
+    X, y, queries = table()
+    model = KernelClassifier()
+    alone = answers(model, X, y, queries)
+    monkeypatch.setattr("sdstream.devroye.scan.THREAD_CELLS", 100)
+    assert (model.predict_proba_many(queries) == alone).all()
+
+
 def test_smoothing_is_wide_on_noise_and_narrow_on_detail():
     X = np.random.default_rng(0).random((4000, 1))
     sizes = []
