@@ -8,6 +8,7 @@ import click
 FAILED = 1
 BAD_INPUT = 2
 UNREACHABLE = 3
+PARTLY_DONE = 4
 INTERRUPTED = 130
 
 
@@ -39,8 +40,25 @@ def explained() -> Iterator[None]:
     except KeyboardInterrupt:
         raise Failure("interrupted", INTERRUPTED) from None
     except Exception as error:
-        if type(error).__module__ in ("sdstream.errors", "sdstream_client.errors"):
-            raise Failure(str(error)) from error
-        if isinstance(error, OSError):
-            raise Failure(str(error), FAILED) from error
-        raise
+        code = exit_code(error)
+        if code is None:
+            raise
+        raise Failure(_message(error), code) from error
+
+
+def exit_code(error: Exception) -> int | None:
+    """None for a fault in sdstream, which keeps its traceback."""
+    from sdstream.errors import InputError, ModelFileError
+    from sdstream_client.errors import DaemonError
+
+    if isinstance(error, InputError | ModelFileError | FileNotFoundError):
+        return BAD_INPUT
+    if isinstance(error, ConnectionError | TimeoutError):
+        return UNREACHABLE
+    return FAILED if isinstance(error, DaemonError | OSError) else None
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)

@@ -16,6 +16,8 @@ from sdstream_cli.files.spelling import Spelling
 # Only a shortcut: Arrow reads these as `read_text` does, and all other text goes to `read_text`.
 PLAIN_NUMBER = r"^-?(0|[1-9]\d{0,14})(\.\d{1,30})?([eE][+-]?\d\d?)?$"
 PLAIN_DATE = r"^(19|2[01])\d\d-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?Z?)?$"
+# What a spreadsheet would run. In a CSV file, an apostrophe before it keeps it text.
+FORMULA = r"[=@\t\r]|[+-].*[^\d.]"
 BOOLEANS = {"true": True, "false": False}
 
 
@@ -39,6 +41,11 @@ def read_columns(
         if is_date:
             dates.append(name)
     return read_table(list(columns), numbers.T, texts, dates)
+
+
+def read_ids(column: pa.Array) -> pa.Array:
+    texts = pc.utf8_trim_whitespace(column.cast(pa.string())).fill_null("")
+    return pc.replace_substring_regex(texts, f"^'({FORMULA})", r"\1")
 
 
 def distinct_values(column: pa.Array) -> Coded[Any]:

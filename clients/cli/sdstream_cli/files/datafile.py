@@ -20,7 +20,7 @@ from sdstream.batches import Coded, Floats, Table
 from sdstream.errors import InputError
 from sdstream.rows import MAX_TEXT, Label, check_width
 from sdstream_cli.failures import note
-from sdstream_cli.files.cells import read_columns
+from sdstream_cli.files.cells import read_columns, read_ids
 from sdstream_cli.files.formats import chunk_rows, fold, open_format
 from sdstream_cli.files.options import FileOptions
 from sdstream_cli.files.ordering import joined, reordered
@@ -129,7 +129,7 @@ class DataFile:
                         self._read_features(table),
                         labels,
                         self._numbers(table, options.weight) if options.weight else None,
-                        _ids(table, options.id).to_pylist() if options.id else [],
+                        read_ids(_column(table, options.id)).to_pylist() if options.id else [],
                         self._numbers(table, options.time) if options.time else None,
                     )
 
@@ -163,7 +163,7 @@ class DataFile:
                     if fold(name) not in codes:
                         survey.see(name, column.chunk(0), self.rows)
             if options.id and _find(options.id, self.columns) is not None:
-                empty = pc.and_(pc.equal(_ids(table, options.id), ""), used)
+                empty = pc.and_(pc.equal(read_ids(_column(table, options.id)), ""), used)
                 self._refuse(empty, self.rows, options.id, "is empty")
             self.rows += len(table)
         for name in (*options.roles(), *options.ignore, *options.categorical):
@@ -280,10 +280,6 @@ def _find(name: str, columns: Iterable[str]) -> str | None:
 def _column(table: pa.Table, name: str) -> pa.Array:
     found = _find(name, table.column_names)
     return pa.nulls(len(table), pa.string()) if found is None else table[found].combine_chunks()
-
-
-def _ids(table: pa.Table, name: str) -> pa.Array:
-    return pc.utf8_trim_whitespace(_column(table, name).cast(pa.string())).fill_null("")
 
 
 def _regrouped(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
