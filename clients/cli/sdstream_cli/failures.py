@@ -37,8 +37,8 @@ def explained() -> Iterator[None]:
         yield
     except BrokenPipeError:
         raise  # click ends quietly when the reader of a pipe has gone
-    except KeyboardInterrupt:
-        raise Failure("interrupted", INTERRUPTED) from None
+    except KeyboardInterrupt as interrupt:
+        raise Failure("interrupted", INTERRUPTED) from interrupt
     except Exception as error:
         code = exit_code(error)
         if code is None:

@@ -18,10 +18,14 @@ from sdstream_cli.files.cells import FORMULA
 class PredictionWriter:
     """Writes each row's id, its likeliest class and that class's probability, then all of them."""
 
-    def __init__(self, stream: TextIO, as_json: bool, id_name: str | None) -> None:
+    def __init__(self, stream: TextIO, as_json: bool, id_name: str | None, classes: list[Label]) -> None:
         self._stream, self._as_json = stream, as_json
         self._id_names = [id_name] if id_name else []
-        self._columns: list[Label] | None = None
+        self._columns = classes  # one that the model meets meanwhile gets no column
+        self._csv = csv.writer(stream, lineterminator="\n")
+        if not as_json:
+            header = [*self._id_names, "prediction", "probability", *(f"p_{c}" for c in classes)]
+            self._csv.writerow(self._inert(header))
 
     def write(self, ids: list[str], classes: list[Label], proba: Floats) -> None:
         # A first column of zeros stands for "no answer", and wins only where all are zero.
@@ -40,17 +44,12 @@ class PredictionWriter:
         self._stream.writelines(json.dumps(dict(zip(keys, row, strict=True))) + "\n" for row in rows)
 
     def _write_csv(self, ids: list[list[str]], classes: list[Label], padded: Floats) -> None:
-        writer = csv.writer(self._stream, lineterminator="\n")
-        if self._columns is None:  # a class that the model meets later gets no column
-            self._columns = classes
-            header = [*self._id_names, "prediction", "probability", *(f"p_{c}" for c in classes)]
-            writer.writerow(self._inert(header))
         answers = np.array(self._inert(["", *map(str, classes)]), object)[padded.argmax(axis=1)]
         number = {label: j for j, label in enumerate(classes, 1)}
         shares = [padded.max(axis=1), *(padded[:, number.get(c, 0)] for c in self._columns)]
         texts = (pa.array(share.astype(np.float32)).cast(pa.string()) for share in shares)
         columns = [*map(self._inert, ids), answers, *(text.to_pylist() for text in texts)]
-        writer.writerows(zip(*columns, strict=True))
+        self._csv.writerows(zip(*columns, strict=True))
 
     def _inert(self, texts: Sequence[str]) -> list[Any]:
         """Text that neither a spreadsheet nor a terminal will run."""

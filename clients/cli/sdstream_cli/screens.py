@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -75,6 +76,10 @@ def size(n_bytes: float) -> str:
     return f"{n_bytes / 1e6:,.1f} MB" if n_bytes >= 1e6 else f"{n_bytes / 1e3:.0f} kB"
 
 
+def moment(epoch_seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(epoch_seconds))
+
+
 def score_table(reports: dict[str, Report], extra: Iterable[Sequence[str]] = ()) -> Table:
     """The scores of some models side by side, above the baselines of the first."""
     first = next(iter(reports.values()))
@@ -117,9 +122,9 @@ def class_table(report: Report, title: str = "class") -> Table:
 
 
 @contextmanager
-def progress(doing: str, total: int | None, done: int = 0) -> Iterator[Callable[[int], None]]:
+def progress(doing: str, total: int, done: int = 0, shown: bool = True) -> Iterator[Callable[[int], None]]:
     """A bar on a terminal's standard error, and a function that moves it by some rows."""
-    if not sys.stderr.isatty():
+    if not (shown and sys.stderr.isatty()):
         yield lambda rows: None
         return
     from rich import progress as bars

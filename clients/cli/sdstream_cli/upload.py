@@ -1,7 +1,7 @@
 """Sends a file's rows to the daemon so that a run cut off anywhere can go on without repeats.
 
-Before each chunk, a bookmark records the client id and the rows acknowledged. The chunk's sequence
-numbers follow from those, so the daemon recognises whatever part of it comes a second time.
+Before each chunk, a bookmark records the run's name and the rows acknowledged. Together they name
+the chunk, so the daemon recognises whatever part of it comes a second time.
 """
 
 import hashlib
@@ -17,8 +17,6 @@ from sdstream.modelfile import write_atomically
 from sdstream_cli.failures import Failure
 from sdstream_cli.files.datafile import Chunk
 from sdstream_client import Client
-from sdstream_client.link import Link, Plan
-from sdstream_client.splitting import Rows, pipeline
 
 VERSION = 1
 DAEMON_REMEMBERS = 23 * 3600  # an hour short of how long it keeps an idle client
@@ -33,7 +31,7 @@ class Bookmark:
         digest.update(repr(purpose).encode())
         home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
         self._path = home / "sdstream-learn" / f"{digest.hexdigest()[:32]}.json"
-        self.client, self.rows, self.in_doubt = os.urandom(16), 0, 0
+        self.run, self.rows, self.in_doubt = os.urandom(16).hex(), 0, 0
 
     def start(self, resume: bool, skip: int | None) -> None:
         if skip is not None:
@@ -45,8 +43,7 @@ class Bookmark:
 
     def _load(self, resume: bool) -> None:
         saved = json.loads(self._path.read_bytes())
-        self.client = bytes.fromhex(saved["client"])
-        self.rows, self.in_doubt = saved["rows"], saved["in_doubt"]
+        self.run, self.rows, self.in_doubt = saved["run"], saved["rows"], saved["in_doubt"]
         if not resume:
             raise Failure(
                 f"an earlier run stopped after {self.rows:,} rows; "
@@ -61,7 +58,7 @@ class Bookmark:
 
     def save(self) -> None:
         self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        state = {"client": self.client.hex(), "rows": self.rows, "in_doubt": self.in_doubt}
+        state = {"run": self.run, "rows": self.rows, "in_doubt": self.in_doubt}
         text = json.dumps({"version": VERSION, "time": time.time(), **state})
         write_atomically(self._path, text.encode())
 
@@ -71,17 +68,11 @@ class Bookmark:
 
 def send(client: Client, chunk: Chunk, bookmark: Bookmark) -> None:
     """Learn a chunk and move the bookmark past it. A first Ctrl-C waits for that."""
-    rows = Rows(len(chunk), chunk.table, chunk.labels, chunk.weights)
-    request = {"op": "learn_many", "model": client.model}
-
-    def work(link: Link) -> Plan[object]:
-        link.client, link.seq = bookmark.client, bookmark.rows
-        return pipeline(link, request, rows, rows.cut(), writes=True)
-
     with _interrupt_deferred():
         bookmark.in_doubt = len(chunk)
         bookmark.save()
-        client._run(client._router.to_writer(client.model, work))
+        once = f"{bookmark.run}:{bookmark.rows}"
+        client.learn_many(chunk.table, chunk.labels, chunk.weights, once=once)
         bookmark.rows, bookmark.in_doubt = bookmark.rows + len(chunk), 0
         bookmark.save()
 
