@@ -9,9 +9,20 @@ from sdstream_cli.failures import explained
 
 # The summaries live here so that `--help` imports no subcommand.
 COMMANDS: dict[str, str] = {
-    # Keep one command to a line.
+    "demo": "Watch a model learn, in a daemon of its own.",
+    "evaluate": "Score a model on a file, with no daemon.",
+    "train": "Make a model file from data files.",
     "serve": "Run the daemon.",
-    "keygen": "Make a key pair for a daemon or a client.",
+    "learn": "Teach the daemon the rows of a file.",
+    "predict": "Predict the rows of a file.",
+    "label": "Label rows that were predicted with an id.",
+    "explain": "Show why a model predicts what it does.",
+    "status": "Show how a model and the daemon are doing.",
+    "top": "Watch the daemon live.",
+    "models": "List, make, move, pause and restore models.",
+    "backup": "Copy the state of a running daemon.",
+    "keygen": "Make a key pair for encrypted connections.",
+    "cluster": "Run daemons on several machines.",
 }
 
 

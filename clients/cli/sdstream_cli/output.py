@@ -18,7 +18,9 @@ from sdstream_cli.files.cells import FORMULA
 class PredictionWriter:
     """Writes each row's id, its likeliest class and that class's probability, then all of them."""
 
-    def __init__(self, stream: TextIO, as_json: bool, id_name: str | None, classes: list[Label]) -> None:
+    def __init__(
+        self, stream: TextIO, as_json: bool, id_name: str | None, classes: list[Label]
+    ) -> None:
         self._stream, self._as_json = stream, as_json
         self._id_names = [id_name] if id_name else []
         self._columns = classes  # one that the model meets meanwhile gets no column
@@ -41,7 +43,9 @@ class PredictionWriter:
         answers = np.array([None, *classes], object)[padded.argmax(axis=1)]
         shares = (dict(zip(classes, row, strict=True)) for row in padded[:, 1:].tolist())
         rows = zip(*ids, answers, padded.max(axis=1).tolist(), shares, strict=True)
-        self._stream.writelines(json.dumps(dict(zip(keys, row, strict=True))) + "\n" for row in rows)
+        self._stream.writelines(
+            json.dumps(dict(zip(keys, row, strict=True))) + "\n" for row in rows
+        )
 
     def _write_csv(self, ids: list[list[str]], classes: list[Label], padded: Floats) -> None:
         answers = np.array(self._inert(["", *map(str, classes)]), object)[padded.argmax(axis=1)]

@@ -122,7 +122,9 @@ def class_table(report: Report, title: str = "class") -> Table:
 
 
 @contextmanager
-def progress(doing: str, total: int, done: int = 0, shown: bool = True) -> Iterator[Callable[[int], None]]:
+def progress(
+    doing: str, total: int, done: int = 0, shown: bool = True
+) -> Iterator[Callable[[int], None]]:
     """A bar on a terminal's standard error, and a function that moves it by some rows."""
     if not (shown and sys.stderr.isatty()):
         yield lambda rows: None

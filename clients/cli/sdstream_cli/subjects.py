@@ -42,14 +42,31 @@ class Subject:
         """Open a file so that its columns mean what they did when the model learned them."""
         from sdstream_cli.files.datafile import open_file
 
-        codes = self.facts["settings"].get("categorical") or ()
-        with open_file(path, options, self.features, self.facts["classes"], codes) as data:
+        with open_file(path, options, self.features, self.facts["classes"]) as data:
             if self.facts["rows_learned"]:
-                self._compare(data, codes)
+                self._compare(data)
             yield data
 
-    def _compare(self, data: DataFile, codes: list[str]) -> None:
-        if undeclared := set(data.settings().get("categorical", ())) - set(codes):
+    def undeclared(self, data: DataFile) -> list[str]:
+        """The `--categorical` columns that the model takes as numbers."""
+        declared = self.facts["settings"].get("categorical", ())
+        return [name for name in data.settings().get("categorical", ()) if name not in declared]
+
+    def declare(self, data: DataFile) -> None:
+        """Create the daemon's model now, if the file needs it to have settings."""
+        from sdstream_client.errors import ModelExistsError
+
+        if self.undeclared(data):
+            try:
+                self.model.create_model(None, data.settings())
+            except ModelExistsError:
+                raise Failure(
+                    f"{self.name!r} was made without --categorical {listed(self.undeclared(data))}; "
+                    "give that option to `sdstream models create`"
+                ) from None
+
+    def _compare(self, data: DataFile) -> None:
+        if undeclared := self.undeclared(data):
             raise Failure(
                 f"{self.name!r} has learned {listed(undeclared)} without --categorical; "
                 "a column cannot change its meaning, so use a new model"
@@ -90,7 +107,7 @@ def open_subject(
         from sdstream import load
 
         model = load(model_file)
-        yield Subject(str(model_file), model, model.describe())
+        yield Subject(str(model_file), model, model.describe() | {"feature_names": model.features})
     else:
         with connection.open() as client:
             yield served(client, may_be_new)

@@ -81,7 +81,7 @@ def _read_delay(delay: str, options: FileOptions) -> tuple[Delay, FileOptions]:
         if options.time:
             raise click.UsageError("--time goes with a --delay that has a unit, such as 90s or 3d")
         return Delay(rows=int(delay)), options
-    seconds = read_duration(delay)
+    seconds = read_duration(delay, "--delay")
     time = options.time or options.order_by
     if not time:
         raise click.UsageError(f"--delay {delay} needs --time COLUMN or --order-by COLUMN")

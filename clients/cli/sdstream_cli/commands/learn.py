@@ -62,11 +62,10 @@ def command(
 
 def _prepare(subject: Subject, data: DataFile) -> None:
     """Give a new model the file's settings, and point out columns that an old one never saw."""
-    if subject.facts["rows_learned"]:
-        if new := set(data.features.values()) - set(subject.features):
-            note(f"{data.name}: new to {subject.name!r}: {listed(new)}")
-    elif not set(data.settings().get("categorical", ())) <= set(subject.codes):
-        subject.declare(data.settings())
+    new = set(data.features.values()) - set(subject.features)
+    if new and subject.facts["rows_learned"]:
+        note(f"{data.name}: new to {subject.name!r}: {listed(new)}")
+    subject.declare(data)
 
 
 def _upload(subject: Subject, data: DataFile, bookmark: Bookmark) -> None:

@@ -9,6 +9,7 @@ import click
 
 from sdstream_cli.connection import Command, Connection, daemon_options
 from sdstream_cli.failures import Failure, printable
+from sdstream_cli.files.options import OPTIONS
 from sdstream_cli.settings import NewFile, json_option, set_option
 
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
@@ -95,11 +96,18 @@ def list_models(connection: Connection, as_json: bool) -> None:
 @about_model("create")
 @click.option("--kind", help="The kind of model.  [default: sd]")
 @set_option
+@OPTIONS["categorical"]
 @policy_options
 def create(
-    connection: Connection, kind: str | None, settings: dict[str, Any], policy: dict[str, Any]
+    connection: Connection,
+    kind: str | None,
+    settings: dict[str, Any],
+    categorical: tuple[str, ...],
+    policy: dict[str, Any],
 ) -> None:
     """Make a model with its own kind and settings."""
+    if categorical:
+        settings["categorical"] = categorical
     with connection.open() as client:
         client.create_model(kind, settings, **_typed(policy, []))
     click.echo(f"Created {connection.model!r}.")

@@ -56,6 +56,8 @@ def command(
             data.ignore(unknown)
             if remember:
                 note(f"{data.name}: left out, without --new-columns: {listed(unknown)}")
+        if remember:
+            subject.declare(data)
         with (
             click.open_file(output or "-", "w", "utf-8") as stream,
             progress("Predicting", data.rows, shown=not stream.isatty()) as advance,

@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -98,8 +98,12 @@ class DataFile:
 
     def settings(self) -> dict[str, Any]:
         """What a new model must be told, so that these columns mean the same in later rows."""
-        codes = [self.column(name) for name in self._options.categorical]
+        columns = map(self.column, self._options.categorical)
+        codes = list(self._features(columns).values())
         return {"categorical": codes} if codes else {}
+
+    def ignore(self, names: Iterable[str]) -> None:
+        self._options = replace(self._options, ignore=(*self._options.ignore, *names))
 
     def chunks(self, skip: int = 0) -> Iterator[Chunk]:
         """The rows after the first `skip`. Each chunk is read while the last one is being used."""
@@ -147,7 +151,7 @@ class DataFile:
     def _survey(self) -> None:
         options = self._options
         survey = Survey(options.decimal, options.date_format)
-        codes = {fold(name) for name in (options.target, options.id, *options.categorical) if name}
+        codes = {fold(name) for name in (options.target, options.id) if name}
         for table in self._tables():
             used = np.ones(len(table), bool)
             if options.target:
@@ -223,11 +227,12 @@ class DataFile:
 
     def _features(self, columns: Iterable[str]) -> dict[str, str]:
         options = self._options
-        others = [options.target, options.id, options.weight, *options.ignore]
-        unused = {"", *(_find(name, self.columns) for name in others if name)}
+        roles = filter(None, (options.target, options.id, options.weight))
+        unused = {"", *(_find(name, self.columns) for name in roles)}
+        ignored = set(map(fold, options.ignore))
         features = {}
         for name in columns:
-            if options.features and name not in unused:
+            if options.features and name not in unused and fold(name) not in ignored:
                 known = self._by_fold.get(fold(name), name)
                 features[name] = name if name in self._known or known in self.columns else known
         return features
