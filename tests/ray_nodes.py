@@ -41,6 +41,7 @@ def quiet_settings(home):
     return {
         "SDSTREAM_ISOLATED": "1",
         "HOME": str(home),
+        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
         "RAY_TMPDIR": str(home),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "",
@@ -90,15 +91,16 @@ class Nodes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
 
-    def sdstream(self, *arguments):
+    def sdstream(self, *arguments, flags=()):
         """Start the `sdstream` command on this cluster."""
-        command = [sys.executable, "-m", "sdstream_cli", *map(str, arguments)]
+        words = [*arguments, "--ray", self.address, "--", *flags]
+        command = [sys.executable, "-m", "sdstream_cli", *map(str, words)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return subprocess.Popen([*command, "--ray", self.address], text=True, **pipes)
+        return subprocess.Popen(command, text=True, **pipes)
 
-    def run(self, *arguments):
+    def run(self, *arguments, flags=()):
         """Run the `sdstream` command, which must succeed, and return what it printed."""
-        process = self.sdstream(*arguments)
+        process = self.sdstream(*arguments, flags=flags)
         output, errors = process.communicate(timeout=300)
         assert process.returncode == 0, errors
         return output

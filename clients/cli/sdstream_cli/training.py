@@ -43,7 +43,7 @@ def train_here(
     def pieces() -> Iterator[Piece]:
         survey = Survey()
         for path in paths:
-            for piece in _read(options, survey, 1, path):
+            for piece in read_pieces(options, survey, 1, path):
                 survey = piece.survey
                 yield piece
 
@@ -57,16 +57,16 @@ def train_on_ray(
     from sdstream_cluster import backfill
 
     n_shards = n_shards or backfill.count_processors()
-    pieces = backfill.read(paths[:1], functools.partial(_read, options, Survey(), n_shards))
+    pieces = backfill.read(paths[:1], functools.partial(read_pieces, options, Survey(), n_shards))
     if paths[1:]:
         survey = backfill.fetch(pieces[0]).survey
-        pieces += backfill.read(paths[1:], functools.partial(_read, options, survey, n_shards))
-    files = backfill.train(pieces, n_shards, functools.partial(_learn_shard, settings))
+        pieces += backfill.read(paths[1:], functools.partial(read_pieces, options, survey, n_shards))
+    files = backfill.train(pieces, n_shards, functools.partial(learn_shard, settings))
     shards = [sdstream.loads(file) for file in files]
     return (sdstream.merge(shards) if shards[1:] else shards[0]), len(shards)
 
 
-def _read(options: FileOptions, known: Survey, n_shards: int, path: str) -> Iterator[Piece]:
+def read_pieces(options: FileOptions, known: Survey, n_shards: int, path: str) -> Iterator[Piece]:
     with (
         open_file(path, options, known.features, known.classes) as file,
         screens.progress("Learning", file.rows) as advance,
@@ -95,6 +95,6 @@ def _learn(kind: str, settings: dict[str, Any], pieces: Iterable[Piece]) -> Esti
     return model
 
 
-def _learn_shard(settings: dict[str, Any], shard: int, pieces: Iterator[Piece]) -> bytes:
+def learn_shard(settings: dict[str, Any], shard: int, pieces: Iterator[Piece]) -> bytes:
     # Shards that grew the same rectangles would have less to give each other.
     return _learn("sd", settings | {"seed": settings["seed"] + shard}, pieces).to_bytes()

@@ -113,7 +113,7 @@ class Link:
         self.seq = 0
         self.unanswered: dict[int, bytes] = {}
         self.replies: dict[int, Message] = {}
-        self.stale_seconds = 0.0
+        self.stale_seconds: float | None = 0.0  # None from a replica that has no copy yet
         self.reconnections = 0
         self.was_admitted = False  # as of the last `mend`; until then nothing can have arrived
         # Set while another daemon could answer instead: how long this one may stay silent.

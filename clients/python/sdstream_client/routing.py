@@ -183,7 +183,7 @@ class ClusterRouter(Router):
         since = time.monotonic()
         behind = set()  # replicas that lack the model, or whose copy is too old
 
-        def attempt(link: Link) -> Plan[tuple[T, float]]:
+        def attempt(link: Link) -> Plan[tuple[T, float | None]]:
             link.haste = HASTE if len(choices) > 1 else self.access.patience(True)
             return (yield from work(link)), link.stale_seconds
 
@@ -194,7 +194,7 @@ class ClusterRouter(Router):
                 endpoint = choices[next(self._turns) % len(choices)]
                 try:
                     result, stale_seconds = yield from self.use(endpoint, attempt)
-                    if stale_seconds <= self._max_stale:
+                    if stale_seconds is not None and stale_seconds <= self._max_stale:
                         return result
                     behind.add(endpoint)
                 except UnknownModelError:

@@ -125,14 +125,17 @@ def pipeline(
                 try:
                     results.append((yield from link.result(waiting[0])))
                 except StaleRequestError:
-                    # Only a repeat of a long `once` batch meets this, and it needs no results.
-                    results.append({})
+                    results.append({})  # the chunk was stored, and only its reply is lost
+                    if request["op"] != "learn_many":
+                        raise
                 waiting.popleft()
     except BaseException as error:
         if writes:
             done = chunks[len(results) - 1].stop if results else 0
-            refused = isinstance(error, DaemonError) and (
-                waiting[0] not in link.unanswered or not link.was_admitted
+            refused = (
+                isinstance(error, DaemonError)
+                and not isinstance(error, StaleRequestError)
+                and (waiting[0] not in link.unanswered or not link.was_admitted)
             )
             sent = chunks[n_sent - 1].stop if n_sent and not refused else done
             _report(error, done, sent - done, rows.n_rows)
