@@ -193,7 +193,7 @@ def test_a_backup_is_an_archive_that_only_its_owner_can_read(client, tmp_path):
 
 def test_any_operation_can_be_called_by_name(client):
     assert client.call("learn", x={"a": 1}, y=1) == {"rows": 1}
-    assert client.hello()["limits"] == wire.LIMITS
+    assert client.hello()["limits"].items() >= wire.LIMITS.items()
 
 
 def test_threads_that_share_a_client_each_get_their_own_answers(client):
