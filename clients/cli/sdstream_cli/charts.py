@@ -41,7 +41,7 @@ def _calibration(axes: Axes, reports: list[dict[str, Any]]) -> None:
         predicted, observed, rows = _series(report["calibration"], "predicted", "observed", "rows")
         (line,) = axes.plot(predicted, observed)
         areas = [8 + 200 * n / sum(rows) for n in rows]
-        axes.scatter(predicted, observed, areas, line.get_color())
+        axes.scatter(predicted, observed, areas, color=line.get_color(), zorder=2)
     positive = reports[0]["positive_class"]
     subject = "the answer" if positive is None else printable(positive)
     axes.set(

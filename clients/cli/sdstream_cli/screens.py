@@ -86,8 +86,8 @@ def score_table(reports: dict[str, Report], extra: Iterable[Sequence[str]] = ())
     lines: list[tuple[str, str, Callable[[Any], str]]] = [
         ("accuracy", "accuracy", percent),
         (f"  last {counted(first['recent_rows'], 'row')}", "recent_accuracy", percent),
-        ("  of the majority class", "majority_accuracy", percent),
-        ("  of repeating the last label", "repeat_last_accuracy", percent),
+        ("baseline: majority class", "majority_accuracy", percent),
+        ("baseline: last label", "repeat_last_accuracy", percent),
         ("log loss", "log_loss", figure),
         (f"  last {counted(first['recent_rows'], 'row')}", "recent_log_loss", figure),
         ("ROC AUC", "roc_auc", figure),
@@ -100,6 +100,10 @@ def score_table(reports: dict[str, Report], extra: Iterable[Sequence[str]] = ())
         for title, key, form in lines
         if first[key] is not None
     ]
+    if first["unanswered"] > 1:  # the very first row never has an answer
+        rows.append(
+            ["no answer (counted wrong)", *(count(r["unanswered"]) for r in reports.values())]
+        )
     return table(["", *reports], [*rows, *extra])
 
 

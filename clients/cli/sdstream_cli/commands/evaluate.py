@@ -94,7 +94,9 @@ def _create(spec: str, shared: dict[str, Any]) -> Estimator:
     from sdstream import create
 
     kind, *own = spec.split(":")
-    return create(kind, **shared | read_settings(own))
+    model = create(kind, **shared | read_settings(own))
+    model.warm_up()  # so that its speed is not that of the compiler
+    return model
 
 
 def _show(reports: list[dict[str, Any]], name: str, n_features: int) -> None:

@@ -12,6 +12,8 @@ from sdstream_cli.failures import Failure, printable
 from sdstream_cli.files.options import OPTIONS
 from sdstream_cli.settings import NewFile, json_option, set_option
 
+POLICY = ("retention", "label_after", "default_label", "score")
+
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 
 
@@ -49,8 +51,7 @@ def policy_options(function: Command) -> Command:
     @click.option("--score/--no-score", default=None, help="Score the rows that are learned.")
     @functools.wraps(function)
     def with_policy(**options: Any) -> None:
-        names = ("retention", "label_after", "default_label", "score")
-        given = {name: options.pop(name) for name in names}
+        given = {name: options.pop(name) for name in POLICY}
         function(policy={k: v for k, v in given.items() if v is not None}, **options)
 
     return with_policy
@@ -120,7 +121,8 @@ def configure(connection: Connection, reset: bool, policy: dict[str, Any]) -> No
     """Change how a model treats late labels."""
     with connection.open() as client:
         stats = client.stats()
-        client.configure(**({} if reset else stats["policy"]) | _typed(policy, stats["classes"]))
+        kept = {} if reset else {name: stats[name] for name in POLICY}
+        client.configure(**kept | _typed(policy, stats["classes"]))
     click.echo(f"Configured {connection.model!r}.")
 
 

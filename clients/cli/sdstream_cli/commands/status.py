@@ -1,0 +1,22 @@
+"""`sdstream status`: how one model and its daemon are doing."""
+
+import click
+
+from sdstream_cli.connection import Connection, connection_options
+from sdstream_cli.settings import json_option
+
+
+@click.command()
+@connection_options
+@json_option
+def command(connection: Connection, as_json: bool) -> None:
+    """Show a model's scores and waiting rows, and the daemon's load."""
+    from sdstream_cli.screens import show, show_json
+    from sdstream_cli.status import status_screen
+
+    with connection.open() as client:
+        stats = client.stats()
+    if as_json:
+        show_json(stats)
+    else:
+        show(*status_screen(stats))
