@@ -6,8 +6,9 @@ from typing import Any
 
 from sdstream.batches import Floats
 from sdstream.devroye.boxes import Boxes, class_shares, cut_up, find_box
-from sdstream.devroye.points import UNLIMITED, enlarged
+from sdstream.devroye.points import UNLIMITED
 from sdstream.devroye.rule import MAX_ROWS, PointRule
+from sdstream.native.state import enlarged
 from sdstream.rows import Name
 from sdstream.settings import whole
 

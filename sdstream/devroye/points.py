@@ -10,7 +10,7 @@ from sdstream.cells import are_categories
 from sdstream.modelfile import expect, expect_array
 from sdstream.native.bits import is_category
 from sdstream.native.jit import inline, kernel
-from sdstream.native.state import F8, I4, F8x3, State, aligned, opened
+from sdstream.native.state import F8, I4, F8x3, State, enlarged, opened
 from sdstream.weights import CAP, FLOOR
 
 TILE = 64
@@ -73,15 +73,6 @@ class Points(State):
         missing = np.isnan(cells) & ~are_categories(cells)
         self.cells[slots // TILE, :, slots % TILE] = np.where(missing, np.nan, cells)
         self.seen = len(cells)
-
-
-def enlarged(array: NDArray[Any], shape: tuple[int, ...], fill: float = 0) -> NDArray[Any]:
-    """`array` in the corner of one with this shape."""
-    if array.shape == shape:
-        return array
-    larger = aligned(shape, array.dtype, fill)
-    larger[tuple(map(slice, array.shape))] = array
-    return larger
 
 
 @inline

@@ -8,13 +8,13 @@ import numpy as np
 from sdstream.batches import Floats
 from sdstream.devroye.nearest import ROOT_FACTORS, check_k, elect_nearest, how_many
 from sdstream.devroye.neighbours import NeighbourRule
-from sdstream.devroye.points import TILE, enlarged, held_tiles
+from sdstream.devroye.points import TILE, held_tiles
 from sdstream.devroye.rule import MAX_ROWS
 from sdstream.devroye.scale import Scale, place_all
 from sdstream.devroye.scan import scan
 from sdstream.devroye.space import GROUP, SPARE, Space, code_of
 from sdstream.native.jit import inline, kernel
-from sdstream.native.state import F4, opened
+from sdstream.native.state import F4, enlarged, opened
 from sdstream.rows import Name
 
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from sdstream.batches import Floats
 from sdstream.devroye.parzen import KernelClassifier, elect_by_kernel
-from sdstream.devroye.points import TILE, Points, enlarged, held_tiles
+from sdstream.devroye.points import TILE, Points, held_tiles
 from sdstream.devroye.space import SPARE, Space
 from sdstream.native.jit import kernel
-from sdstream.native.state import F4x2, opened
+from sdstream.native.state import F4x2, enlarged, opened
 
 
 class RecursiveKernelClassifier(KernelClassifier):

@@ -7,13 +7,14 @@ import numpy as np
 
 from sdstream.batches import Floats
 from sdstream.devroye.neighbours import Neighbour
-from sdstream.devroye.points import UNLIMITED, Points, enlarged
+from sdstream.devroye.points import UNLIMITED, Points
 from sdstream.devroye.scale import MISMATCH, locate, place_all
 from sdstream.devroye.scan import scan
 from sdstream.devroye.sequential import SequentialNNClassifier
 from sdstream.devroye.space import Space
 from sdstream.errors import InputError
 from sdstream.modelfile import expect, expect_array
+from sdstream.native.state import enlarged
 from sdstream.rows import Name, read_row
 from sdstream.settings import whole
 

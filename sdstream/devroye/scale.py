@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from sdstream.batches import Floats
-from sdstream.devroye.points import TILE, Points, enlarged, held_tiles
+from sdstream.devroye.points import TILE, Points, held_tiles
 from sdstream.devroye.space import Space, code_of
 from sdstream.modelfile import expect, expect_array
 from sdstream.native.jit import inline, kernel
-from sdstream.native.state import F8, I8, F8x2, State, opened
+from sdstream.native.state import F8, I8, F8x2, State, enlarged, opened
 
 KNOTS = 32
 SAMPLE = 1_024

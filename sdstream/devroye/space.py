@@ -3,10 +3,10 @@
 import numpy as np
 
 from sdstream.batches import Floats
-from sdstream.devroye.points import TILE, Points, enlarged, held
+from sdstream.devroye.points import TILE, Points, held
 from sdstream.native.bits import cell_bits, is_category, lowest_bit
 from sdstream.native.jit import inline, kernel, tight
-from sdstream.native.state import F4, F8, I4, I8, F4x2, F4x3, I4x2, I4x3, State, opened
+from sdstream.native.state import F4, F8, I4, I8, F4x2, F4x3, I4x2, I4x3, State, enlarged, opened
 from sdstream.native.vectors import less, load
 
 MISSING = 0x7FC0_0000  # the code of a missing value; other NaNs are categories

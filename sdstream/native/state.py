@@ -71,6 +71,15 @@ def aligned(shape: int | tuple[int, ...], dtype: Any, fill: float = 0) -> NDArra
     return array
 
 
+def enlarged(array: NDArray[Any], shape: tuple[int, ...], fill: float = 0) -> NDArray[Any]:
+    """`array` in the corner of one with this shape."""
+    if array.shape == shape:
+        return array
+    larger = aligned(shape, array.dtype, fill)
+    larger[tuple(map(slice, array.shape))] = array
+    return larger
+
+
 class State:
     """Fields declared by annotation. Arrays start empty, and numbers at zero."""
 
