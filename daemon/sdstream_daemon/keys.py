@@ -41,19 +41,20 @@ def _read(path: Path) -> tuple[bytes, bytes | None]:
 class Keyring:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._may_write = self._load()
-        if settings.key and not self._may_write and not settings.follow:
+        listed = settings.allow_read or settings.allow_write
+        if settings.key and not listed and not settings.follow:
             raise StartError("--key needs some client keys: give --allow-read or --allow-write")
-        if self._may_write and not settings.key:
+        if listed and not settings.key:
             raise StartError("--allow-read and --allow-write need the daemon's own --key")
+        self._may_write = self._load()
 
     def _load(self) -> dict[str, bool]:
+        """The daemon's own key may read, so that replicas can share their writer's key."""
+        settings = self._settings
+        readers = (settings.key, *settings.allow_read) if settings.key else ()
         return {
             read_public_key(file).decode(): may_write
-            for paths, may_write in (
-                (self._settings.allow_read, False),
-                (self._settings.allow_write, True),
-            )
+            for paths, may_write in ((readers, False), (settings.allow_write, True))
             for path in paths
             for file in (sorted(path.glob("*.key")) if path.is_dir() else [path])
         }

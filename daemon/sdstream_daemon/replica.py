@@ -30,16 +30,12 @@ class Follower:
     ) -> None:
         settings = registry.settings
         self._registry, self._meter, self._writer = registry, meter, str(settings.follow)
-        if bool(settings.follow_key) > bool(settings.key):
-            raise StartError("--follow-key needs --key, with which this replica proves who it is")
-        if not settings.follow_key and not is_local(self._writer):
-            raise StartError(
-                f"{self._writer} is on another machine, so it needs CURVE keys: "
-                "give --key, and the writer's public key as --follow-key"
-            )
+        if not settings.key and (settings.follow_key or not is_local(self._writer)):
+            raise StartError(f"following {self._writer} needs a CURVE key: give --key")
         self._keys = None
-        if settings.key and settings.follow_key:
-            self._keys = *read_key_pair(settings.key), read_public_key(settings.follow_key)
+        if settings.key and self._writer.startswith("tcp://"):
+            writer_key = read_public_key(settings.follow_key or settings.key)
+            self._keys = *read_key_pair(settings.key), writer_key
         self._context = zmq.asyncio.Context.shadow(context)
         self._seqs = itertools.count()
         self._revisions: dict[str, str] = {}

@@ -33,7 +33,7 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.path = folder / FILE_NAME
         self.commits = 0
-        self._db = _open(self.path)
+        self._db = connect(self.path)
         self._complained = -COMPLAIN_EVERY
         self._loop = asyncio.get_running_loop()
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
@@ -116,7 +116,7 @@ def _deliver(group: list[Job], outcomes: list[Any]) -> None:
             future.set_result(outcome)
 
 
-def _open(path: Path) -> Db:
+def connect(path: Path) -> Db:
     try:
         db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
         version = scalar(db, "PRAGMA user_version")

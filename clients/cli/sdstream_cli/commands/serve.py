@@ -113,7 +113,7 @@ DURATION: dict[str, Any] = {"type": _duration, "metavar": "DURATION"}
 @_option("--metrics", "Serve Prometheus metrics here.", type=_address, metavar="[HOST:]PORT")
 @_option("--shard", "Hold only this share of the names.", type=_shard, default="0/1", metavar="I/N")
 @_option("--follow", "Be a read-only replica of this writer.", metavar="ENDPOINT")
-@_option("--follow-key", "The writer's public key.", type=PATH)
+@_option("--follow-key", "The writer's public key, if it is not --key's.", type=PATH)
 @_option("--follow-every", "How often to look for changes.", default="1s", **DURATION)
 def command(**options: Any) -> None:
     """Run the daemon until SIGTERM or Ctrl-C.

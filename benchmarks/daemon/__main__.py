@@ -1,0 +1,48 @@
+"""Run trials of the daemon, and write their results into docs/operations.md."""
+
+import argparse
+import re
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+from benchmarks.daemon import crashes, crowd, fuzz, growth, labels, malformed
+
+PAGE = Path(__file__).parents[2] / "docs" / "operations.md"
+USUAL = {
+    "labels": labels.report,
+    "crowd": crowd.report,
+    "rows": growth.report_rows,
+    "waiting": growth.report_waiting,
+}
+LONG = {
+    "crashes": crashes.report,
+    "malformed": malformed.report,
+    "fuzz": fuzz.report,
+    "models": growth.report_models,
+}
+
+
+def main():
+    trials = USUAL | LONG
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, help="a folder with gmsc.csv.gz, for `labels`")
+    parser.add_argument("--only", nargs="+", choices=trials, help="run these trials")
+    parser.add_argument("--long", action="store_true", help=f"also run {', '.join(LONG)}")
+    options = parser.parse_args()
+    names = options.only or (trials if options.long else USUAL)
+    if "labels" in names and not options.data:
+        parser.error("the trial `labels` needs --data")
+    for name in names:
+        began = time.monotonic()
+        with tempfile.TemporaryDirectory() as folder:
+            text = trials[name](Path(folder), options)
+        text = text if text.startswith("|") else textwrap.fill(text, 100)
+        print(f"{name} ({time.monotonic() - began:.0f} s)\n{text}\n", flush=True)
+        before, _, after = re.split(f"(?s)<!-- {name} -->(.*)<!-- /{name} -->", PAGE.read_text())
+        PAGE.write_text(f"{before}<!-- {name} -->\n\n{text}\n\n<!-- /{name} -->{after}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""Coverage-guided runs of the request decoder and the model-file reader. Needs the `fuzz` extra.
+
+Whatever either accepts is then used, since a kernel checks no bounds.
+"""
+
+import hashlib
+import re
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import msgpack
+
+RUNS = 100_000
+CHECKSUM_BYTES = 32
+MODULES = ["sdstream.rows", "sdstream.batches", "sdstream.modelfile", "sdstream.columns"]
+MODULES += ["sdstream.base", "sdstream.kinds", "sdstream_client.wire", "sdstream_daemon"]
+ROWS = [{"a": i % 7, "b": "xyz"[i % 3]} for i in range(40)]
+LABELS = [i % 3 for i in range(40)]
+
+
+def requests():
+    """The seeds and the target for the decoder."""
+    import sdstream
+    from benchmarks.daemon.malformed import VALID
+    from sdstream_client import errors, wire
+    from sdstream_daemon.lessons import Lesson
+    from sdstream_daemon.request import Request
+    from sdstream_daemon.settings import Policy
+
+    model = sdstream.create("sd", size="small", seed=1)
+    model.learn_many(ROWS, LABELS)
+
+    def target(data):
+        with suppress(errors.BadRequestError, errors.VersionError, sdstream.InputError):
+            if isinstance(fields := wire.decode(data), dict):
+                op = Request(fields, data).op
+                Policy.read(fields)
+                if "ids" in fields:
+                    wire.unpack_ids(fields)
+                if op != "release":  # only the daemon itself writes these
+                    lesson = Lesson.read(fields)
+                    lesson.classes()
+                    model.predict_batch(lesson.batch)
+
+    envelope = {"v": 1, "seq": 1, "client": b"c"}
+    return [msgpack.packb(envelope | {"op": op} | fields) for op, fields in VALID.items()], target
+
+
+def model_files():
+    """The same for the reader. The checksum is made to match, or nothing would get past it."""
+    import sdstream
+
+    seeds = []
+    for kind in sdstream.KINDS:
+        with suppress(sdstream.InputError):  # a kind that needs settings
+            model = sdstream.create(kind, seed=1, **({"size": "small"} if kind == "sd" else {}))
+            model.learn_many(ROWS, LABELS)
+            seeds.append(model.to_bytes()[:-CHECKSUM_BYTES])
+
+    def target(data):
+        with suppress(sdstream.ModelFileError, sdstream.InputError):
+            model = sdstream.loads(data + hashlib.sha256(data).digest())
+            model.predict_then_learn_many(ROWS[:4], LABELS[:4])
+
+    return seeds, target
+
+
+TARGETS = {"requests": requests, "model_files": model_files}
+
+
+def fuzz(name, folder, runs):
+    import atheris
+    import numba  # noqa: F401  (imported before the hook, which must not rewrite it)
+
+    with atheris.instrument_imports(include=MODULES):
+        seeds, target = TARGETS[name]()
+    corpus = Path(folder, name)
+    corpus.mkdir(parents=True, exist_ok=True)
+    for number, seed in enumerate(seeds):
+        target(seed)
+        (corpus / str(number)).write_bytes(seed)
+    flags = [f"-runs={runs}", "-seed=1", "-timeout=20", f"-artifact_prefix={folder}/"]
+    atheris.Setup([name, str(corpus), *flags], target)
+    atheris.Fuzz()
+
+
+def report(folder, options):
+    edges = []
+    for name in TARGETS:
+        command = [sys.executable, "-m", __name__, name, str(folder), str(RUNS)]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise RuntimeError(done.stderr[-4000:])
+        edges.append(re.findall(r"cov: (\d+)", done.stderr)[-1])
+    return (
+        f"Atheris ran {RUNS:,} inputs through the request decoder ({edges[0]} edges covered) and "
+        f"as many through the model-file reader ({edges[1]} edges), with matching checksums. What "
+        "either accepted was then used. Nothing crashed, hung or raised an unexpected error."
+    )
+
+
+if __name__ == "__main__":
+    fuzz(*sys.argv[1:])

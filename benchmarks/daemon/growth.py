@@ -1,0 +1,108 @@
+"""Memory, disk and fairness as rows, waiting rows and models pile up."""
+
+import multiprocessing
+import time
+
+from benchmarks.daemon.common import MB, disk, memory, milliseconds, sampled, stream, timed
+from sdstream_client import Client
+from tests.daemons import START_SECONDS, Daemon
+
+MILLION = 1_000_000
+
+
+def learn(endpoint, n_rows, seed, started):
+    X, y = stream(n_rows, seed)
+    with Client(endpoint, timeout=START_SECONDS) as client:
+        started.set()
+        client.learn_many(X, y)
+
+
+def beside_a_batch(daemon, n_rows):
+    """The latencies of predictions while another process sends one `learn_many`."""
+    spawn = multiprocessing.get_context("spawn")
+    started, latencies = spawn.Event(), []
+    row = dict(enumerate(stream(1)[0][0].tolist()))
+    with Client(daemon.endpoint) as client:
+        client.learn_one(row, 0)
+        writer = spawn.Process(target=learn, args=(daemon.endpoint, n_rows, 0, started))
+        writer.start()
+        started.wait(START_SECONDS)
+        while writer.is_alive():
+            latencies.append(timed(client.predict_one, row))
+            time.sleep(0.002)
+    assert writer.exitcode == 0
+    return latencies
+
+
+def in_stages(daemon, n_stages, stage):
+    """The peak memory and disk of each stage."""
+    peaks = []
+    for number in range(n_stages):
+        with sampled(lambda: (memory(daemon), disk(daemon))) as samples:
+            stage(number)
+        peaks.append([max(column) for column in zip(*samples, strict=True)])
+    return list(zip(*peaks, strict=True))
+
+
+def learned_rows(daemon, n_stages, n_rows):
+    with Client(daemon.endpoint) as client:
+        return in_stages(daemon, n_stages, lambda seed: client.learn_many(*stream(n_rows, seed)))
+
+
+def waiting_rows(daemon, n_stages, n_rows):
+    X, y = stream(n_rows)
+    with Client(daemon.endpoint) as client:
+        client.learn_many(X[:1000], y[:1000])
+
+        def stage(number):
+            client.predict_many(X, ids=range(number * n_rows, (number + 1) * n_rows))
+
+        peaks = in_stages(daemon, n_stages, stage)
+        assert client.stats()["rows_waiting"] == n_stages * n_rows
+    return peaks
+
+
+def many_models(daemon, n_models, n_rows):
+    X, y = stream(n_rows)
+    with Client(daemon.endpoint) as client:
+        for number in range(n_models):
+            model = client.for_model(f"model-{number}")
+            model.create_model(settings={"size": "small"})
+            model.learn_many(X, y)
+    return memory(daemon)
+
+
+def _megabytes(sizes):
+    return ", ".join(f"{size / MB:.0f}" for size in sizes)
+
+
+def report_rows(folder, options):
+    with Daemon(folder / "batch") as daemon:
+        latencies = beside_a_batch(daemon, MILLION)
+    with Daemon(folder / "rows") as daemon:
+        sizes, disks = learned_rows(daemon, 5, MILLION)
+    return (
+        f"Over 5 million rows of 10 features, the peak in each million was {_megabytes(sizes)} MB "
+        f"of memory and {_megabytes(disks)} MB of disk. During one `learn_many` of a million rows, "
+        f"{len(latencies):,} predictions from another client took {milliseconds(latencies)}."
+    )
+
+
+def report_waiting(folder, options):
+    with Daemon(folder) as daemon:
+        sizes, disks = waiting_rows(daemon, 4, MILLION // 4)
+    return (
+        f"As a million rows came to wait for labels, the peak in each quarter was "
+        f"{_megabytes(sizes)} MB of memory. They took {disks[-1] / MB:.0f} MB of disk."
+    )
+
+
+def report_models(folder, options):
+    with Daemon(folder) as daemon:
+        size = many_models(daemon, 1000, 10_000)
+        stopping, starting = timed(daemon.stop), timed(daemon.start)
+    return (
+        f'A thousand models of `size="small"`, each past a full ring with 10,000 rows of 10 '
+        f"features, made a daemon of {size / MB:,.0f} MB. It stopped in {stopping:.0f} s and "
+        f"started again in {starting:.0f} s."
+    )

@@ -1,0 +1,148 @@
+"""Many named models, managed and watched while the daemon serves."""
+
+import re
+import urllib.request
+
+import numpy as np
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import sdstream
+from benchmarks.daemon import crowd, growth
+from benchmarks.daemon.common import MB, stream
+from sdstream_client import errors
+from tests.daemons import Daemon
+
+X, Y = stream(1200)
+
+
+def twin_of(*parts, kind="sd", **settings):
+    twin = sdstream.create(kind, **{"seed": 3} | settings)
+    for rows in parts:
+        twin.learn_many(X[rows], Y[rows])
+    return twin
+
+
+def same(client, twin):
+    return np.array_equal(client.predict_proba_many(X), twin.predict_proba_many(X))
+
+
+def test_a_model_has_its_own_kind_and_settings_and_can_be_dropped(client):
+    with pytest.raises(errors.BadInputError, match="no setting 'kk'"):
+        client.create_model("knn", {"kk": 3})
+    client.create_model("knn", {"k": 3})
+    with pytest.raises(errors.ModelExistsError):
+        client.create_model()
+    client.learn_many(X, Y)
+    assert same(client, twin_of(slice(None), kind="knn", k=3))
+    assert {m["name"]: m["kind"] for m in client.models()}[client.model] == "knn"
+    with pytest.raises(errors.UnsupportedError):
+        client.strongest_rules()
+    client.drop_model()
+    assert client.model not in [model["name"] for model in client.models()]
+    client.learn_one({"a": 1}, "again")
+    assert client.stats()["classes"] == ["again"]
+
+
+def test_a_name_is_never_used_as_a_path(shared, client):
+    odd = client.for_model("../../escape'; DROP TABLE models; --")
+    odd.learn_one({"a": 1}, 1)
+    odd.snapshot()
+    assert not list(shared.folder.parent.rglob("*escape*"))
+
+
+def test_an_imported_model_goes_on_learning_and_keeps_the_waiting_rows(client):
+    client.predict_many(X[600:], ids=range(600))
+    file = twin_of(slice(600), seed=9).to_bytes()
+    with pytest.raises(errors.ModelExistsError):
+        client.import_model(file)
+    with pytest.raises(errors.BadModelFileError):
+        client.import_model(file[:-1], replace=True)
+    client.import_model(file, replace=True)
+    client.label_many(range(600), Y[600:])
+    assert same(client, twin_of(slice(None), seed=9))
+    assert same(client, sdstream.loads(client.export_model()))
+
+
+@pytest.mark.parametrize("discard", [False, True])
+def test_writes_during_a_pause_outlast_a_rollback_unless_discarded(client, discard):
+    client.learn_many(X[:300], Y[:300])
+    good = client.snapshot()
+    client.learn_many(X[300:600], 1 - Y[300:600])
+    client.pause()
+    frozen = client.predict_many(X[600:900])
+    assert list(client.predict_then_learn_many(X[600:900], Y[600:900])) == list(frozen)
+    with pytest.raises(errors.UnknownSnapshotError):
+        client.rollback(good + 10**6)
+    client.rollback(good)
+    assert same(client, twin_of(slice(300)))
+    client.resume(discard=discard)
+    client.learn_many(X[900:], Y[900:])
+    assert same(client, twin_of(slice(300), slice(900 if discard else 600, None)))
+
+
+def test_stats_score_each_row_before_it_is_learned(client):
+    client.learn_many(X, Y)
+    stats = client.stats()
+    answers = sdstream.create("sd", seed=3).predict_then_learn_many(X, Y)
+    assert stats["accuracy"] == pytest.approx(np.mean(answers == Y))
+    assert stats["repeat_last_accuracy"] == pytest.approx(np.sum(Y[1:] == Y[:-1]) / len(Y))
+    assert stats["roc_auc"] > 0.8
+    assert min(stats["rectangles_grown"], stats["memory_bytes"]) > 0
+    timing = stats["daemon"]["operations"]["learn_many"]
+    assert 0 < timing["latency_seconds"]["p50"] <= timing["latency_seconds"]["p99"]
+
+
+def test_prometheus_gets_the_same_figures_on_loopback_and_names_stay_text(shared, client):
+    model = client.for_model('a"} 1 \\ b')
+    model.learn_many(X, np.where(Y, 'say "yes"\n', "no"))
+    url = re.search(r"http://127\.0\.0\.1:\d+/metrics", shared.log())[0]
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
+        families = text_string_to_metric_families(response.read().decode())
+        values = {
+            (sample.name, *sorted(sample.labels.values())): sample.value
+            for family in families
+            for sample in family.samples
+        }
+    assert values["sdstream_model_accuracy", model.model] == model.stats()["accuracy"]
+    assert values["sdstream_class_rows", model.model, 'say "yes"\n'] == Y.sum()
+    assert values["sdstream_operation_latency_seconds", "0.99", "learn_many"] > 0
+
+
+def test_the_log_holds_no_feature_values(shared, client, call):
+    client.predict_one({"card": "private-value"}, id=1)
+    client.label(1, 0)
+    client.snapshot()
+    call.send("learn", x={"card": ["private-value"]}, y=0)
+    assert "private-value" in call.receive()["error"]["message"]
+    assert "private-value" not in shared.log()
+
+
+def test_a_crowd_is_served_beside_a_client_that_floods_and_one_that_never_reads(tmp_path):
+    figures = crowd.run(tmp_path, rounds=15)
+    assert (len(figures["latencies"]), figures["refused"]) == (15 * 198, 0)
+    assert figures["peak"] < figures["before"] + 400 * MB
+
+
+def test_predictions_are_answered_in_the_middle_of_a_batch(call):
+    X, y = stream(10_000)
+    call("learn", x={0: 0.5}, y=0)
+    call.send(
+        "learn_many",
+        X={"rows": len(X), "names": [*range(10)], "numbers": X.tobytes()},
+        y=y.tolist(),
+    )
+    seen = set()
+    while 10_001 not in seen:
+        call.send("models")
+        while "models" not in (result := call.receive()["result"]):
+            assert result == {"rows": 10_000}
+        seen |= {m["rows_learned"] for m in result["models"] if m["name"] == call.envelope["model"]}
+    assert seen - {1, 10_001}
+
+
+def test_neither_learned_nor_waiting_rows_grow_the_memory(tmp_path):
+    with Daemon(tmp_path, "--set", "size=small") as daemon:
+        for trial, n_rows in ((growth.learned_rows, 200_000), (growth.waiting_rows, 30_000)):
+            sizes, _ = trial(daemon, 3, n_rows)
+            assert sizes[-1] < sizes[0] + 30 * MB
