@@ -69,6 +69,7 @@ async def model_figures(registry: Registry, model: Model) -> dict[str, Any]:
         **vars(model.policy),
         **stored,
         **scores,
+        "feature_names": list(model.estimator.features),
         "rows_skipped": model.rows_skipped,
         "last_snapshot": model.snapshot_time,
     }
