@@ -81,6 +81,8 @@ def _read_delay(delay: str, options: FileOptions) -> tuple[Delay, FileOptions]:
         if options.time:
             raise click.UsageError("--time goes with a --delay that has a unit, such as 90s or 3d")
         return Delay(rows=int(delay)), options
+    if not delay[-1:].isalpha():
+        raise click.UsageError("--delay is a whole number of rows, or a span such as 90s or 3d")
     seconds = read_duration(delay, "--delay")
     time = options.time or options.order_by
     if not time:

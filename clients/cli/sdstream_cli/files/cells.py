@@ -1,6 +1,7 @@
 """Arrow columns as the numbers, categories and labels of `sdstream.rows`."""
 
 import math
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -59,7 +60,7 @@ def read_class(value: Any, known: Mapping[str, Label]) -> Label | None:
     A file cannot tell `1` from `"1"`, so a class in `known`, by its text, keeps its own type.
     """
     if isinstance(value, str):
-        text = value.strip()
+        text = re.sub(f"^'(?={FORMULA})", "", value.strip())
         if text in known or text.lower() in MISSING_TEXTS:
             return known.get(text)
         if text.lower() in BOOLEANS:
