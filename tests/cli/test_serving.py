@@ -122,8 +122,8 @@ def test_no_daemon_is_exit_code_3(run, orders, line):
 
 
 def start_long_learn(client, *flags):
-    """A real process, caught part-way through 60,000 rows."""
-    x = np.random.default_rng(0).integers(0, 99, 60_000)
+    """A real process, caught part-way through 100,000 rows."""
+    x = np.random.default_rng(0).integers(0, 99, 100_000)
     Path("long.csv").write_text("x,y\n" + "".join(f"{v},{v % 2}\n" for v in x))
     line = " ".join(["learn long.csv -t y", *flags])
     command = [sys.executable, "-m", "sdstream_cli", *line.split()]
@@ -139,13 +139,13 @@ def test_an_interrupted_learn_goes_on_without_repeating_a_row(run, client, blow)
     message = process.communicate(timeout=60)[1]
     if blow == signal.SIGINT:
         assert process.returncode == 130
-        assert f"{client.stats()['rows_learned']:,} of the file's 60,000 rows" in message
+        assert f"{client.stats()['rows_learned']:,} of the file's 100,000 rows" in message
     assert "--resume" in run(line, code=2).stderr
     run(f"{line} --resume")
-    assert client.stats()["rows_learned"] == 60_000
+    assert client.stats()["rows_learned"] == 100_000
     assert "is unfinished" in run(f"{line} --resume", code=2).stderr
-    run(f"{line} --skip 59990")
-    assert client.stats()["rows_learned"] == 60_010
+    run(f"{line} --skip 99990")
+    assert client.stats()["rows_learned"] == 100_010
 
 
 def test_a_learn_that_outlives_its_daemon_goes_on_without_repeating_a_row(run, client, daemon):
@@ -155,4 +155,4 @@ def test_a_learn_that_outlives_its_daemon_goes_on_without_repeating_a_row(run, c
     daemon.start()
     assert process.returncode == 3
     run("learn long.csv -t y --resume")
-    assert client.stats()["rows_learned"] == 60_000
+    assert client.stats()["rows_learned"] == 100_000

@@ -60,7 +60,9 @@ def train_on_ray(
     pieces = backfill.read(paths[:1], functools.partial(read_pieces, options, Survey(), n_shards))
     if paths[1:]:
         survey = backfill.fetch(pieces[0]).survey
-        pieces += backfill.read(paths[1:], functools.partial(read_pieces, options, survey, n_shards))
+        pieces += backfill.read(
+            paths[1:], functools.partial(read_pieces, options, survey, n_shards)
+        )
     files = backfill.train(pieces, n_shards, functools.partial(learn_shard, settings))
     shards = [sdstream.loads(file) for file in files]
     return (sdstream.merge(shards) if shards[1:] else shards[0]), len(shards)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from typing import TYPE_CHECKING
 
@@ -36,6 +37,7 @@ def command(
     """Teach the daemon's model the rows of FILE. The whole file is checked before any is sent."""
     from sdstream_cli.screens import counted, show, show_json
     from sdstream_cli.upload import Bookmark
+    from sdstream_client.wire import default_endpoint
 
     if resume and skip is not None:
         raise click.UsageError("give --resume or --skip, not both")
@@ -45,7 +47,8 @@ def command(
         with subject.open_file(file, options) as data:
             if (skip or 0) > data.rows:
                 raise Failure(f"{data.name} has only {counted(data.rows, 'labelled row')}")
-            bookmark = Bookmark(data.storage.path, options, connection.endpoint, client.model)
+            endpoint = connection.endpoint or default_endpoint()
+            bookmark = Bookmark(data.storage.path, options, endpoint, client.model)
             bookmark.start(resume, skip)
             skipped = bookmark.rows
             _prepare(subject, data)
@@ -79,9 +82,11 @@ def _upload(subject: Subject, data: DataFile, bookmark: Bookmark) -> None:
                 advance(len(chunk))
     except Failure as failure:
         acknowledged = bookmark.rows + getattr(failure.__cause__, "acknowledged", 0)
+        # The client counts the rows of one chunk, which would only confuse.
+        cause = re.sub(r"; [\d,]+ of [\d,]+ rows were acknowledged.*", "", failure.message)
         bookmark.save()
         raise Failure(
-            f"{failure.message}. {acknowledged:,} of the file's {data.rows:,} rows were "
+            f"{cause}. {acknowledged:,} of the file's {data.rows:,} rows were "
             "acknowledged; run the same command with --resume to go on",
             failure.exit_code,
         ) from failure
