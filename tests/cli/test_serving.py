@@ -149,7 +149,7 @@ def test_an_interrupted_learn_goes_on_without_repeating_a_row(run, client, blow)
 
 
 def test_a_learn_that_outlives_its_daemon_goes_on_without_repeating_a_row(run, client, daemon):
-    line, process = start_long_learn(client, "--timeout 2")
+    _, process = start_long_learn(client, "--timeout 2")
     daemon.kill()
     assert "--resume" in process.communicate(timeout=60)[1]
     daemon.start()

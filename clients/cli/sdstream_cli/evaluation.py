@@ -39,7 +39,7 @@ class Trial:
         self._curve = np.zeros((2, min(CURVE_POINTS, n_rows)))  # rows, and right answers
         self._n_rows = n_rows
         self._chunks: deque[tuple[Chunk, Counts]] = deque()
-        self._due = np.empty(0)  # when each waiting row's label arrives
+        self._due: Floats = np.empty(0)  # when each waiting row's label arrives
         self._waiting = self._lessons()
 
     def feed(self, chunk: Chunk) -> None:
@@ -89,7 +89,8 @@ class Trial:
         """The model's and the baselines' answers, knowing only the labels that have arrived."""
         rows = np.arange(len(chunk))
         if chunk.times is None:
-            now, wait = self._rows + rows, self._delay.rows + 1.0
+            now: Floats = rows + float(self._rows)
+            wait = self._delay.rows + 1.0
         else:
             now, wait = chunk.times, self._delay.seconds
         due = np.concatenate([self._due, now + wait])

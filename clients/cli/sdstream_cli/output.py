@@ -3,7 +3,7 @@
 import csv
 import json
 from collections.abc import Sequence
-from typing import Any, TextIO
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +19,7 @@ class PredictionWriter:
     """Writes each row's id, its likeliest class and that class's probability, then all of them."""
 
     def __init__(
-        self, stream: TextIO, as_json: bool, id_name: str | None, classes: list[Label]
+        self, stream: IO[str], as_json: bool, id_name: str | None, classes: list[Label]
     ) -> None:
         self._stream, self._as_json = stream, as_json
         self._id_names = [id_name] if id_name else []

@@ -44,6 +44,14 @@ def state_of(model: Report) -> str:
     return "damaged" if model["damaged"] else "paused" if model["paused"] else "learning"
 
 
+def model_table(models: list[Report]) -> Table:
+    rows = [
+        [m["name"], m["kind"], count(m["rows_learned"]), count(m["n_classes"]), state_of(m)]
+        for m in models
+    ]
+    return table(["model", "kind", "rows", "classes", "state"], rows, left=(0, 1, 4))
+
+
 def status_screen(stats: Report) -> list[RenderableType]:
     parts: list[RenderableType] = [
         heading(f"Model {stats['name']!r} ({stats['kind']}, {state_of(stats)})"),

@@ -61,8 +61,8 @@ class Subject:
                 self.model.create_model(None, data.settings())
             except ModelExistsError:
                 raise Failure(
-                    f"{self.name!r} was made without --categorical {listed(self.undeclared(data))}; "
-                    "give that option to `sdstream models create`"
+                    f"{self.name!r} was made without --categorical "
+                    f"{listed(self.undeclared(data))}; give that option to `sdstream models create`"
                 ) from None
 
     def _compare(self, data: DataFile) -> None:

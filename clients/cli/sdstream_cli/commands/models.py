@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ def command() -> None:
     """List the daemon's models, or make, move, pause and restore one."""
 
 
-def about_model(name: str) -> Any:
+def about_model(name: str) -> Callable[[Command], click.Command]:
     """Declare a subcommand whose first argument names a model."""
 
     def declare(function: Command) -> click.Command:
@@ -80,18 +81,15 @@ def _confirm(action: str, yes: bool) -> None:
 @json_option
 def list_models(connection: Connection, as_json: bool) -> None:
     """List the models. This is what `sdstream models` alone does."""
-    from sdstream_cli.screens import count, show, show_json, table
-    from sdstream_cli.status import state_of
+    from sdstream_cli.screens import show, show_json
+    from sdstream_cli.status import model_table
 
     with connection.open() as client:
         models = client.models()
     if as_json:
-        return show_json(models)
-    rows = [
-        [m["name"], m["kind"], count(m["rows_learned"]), count(m["n_classes"]), state_of(m)]
-        for m in models
-    ]
-    show(table(["model", "kind", "rows", "classes", "state"], rows, left=(0, 1, 4)))
+        show_json(models)
+    else:
+        show(model_table(models))
 
 
 @about_model("create")

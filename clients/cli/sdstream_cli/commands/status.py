@@ -4,6 +4,7 @@ import click
 
 from sdstream_cli.connection import Connection, connection_options
 from sdstream_cli.settings import json_option
+from sdstream_cli.subjects import listed
 
 
 @click.command()
@@ -16,7 +17,7 @@ def command(connection: Connection, as_json: bool) -> None:
 
     with connection.open() as client:
         stats = client.stats()
-    if as_json:
-        show_json(stats)
-    else:
-        show(*status_screen(stats))
+        if as_json:
+            return show_json(stats)
+        others = [model["name"] for model in client.models() if model["name"] != client.model]
+    show(*status_screen(stats), f"Other models (--model): {listed(others)}" if others else None)

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import os
+import select
+import termios
 import time
+import tty
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -35,7 +39,7 @@ LINES_IN_A_PIPE = 100
 )
 @daemon_options
 def command(interval: float, count: int | None, connection: Connection) -> None:
-    """Watch the busiest models and the daemon's load, until Ctrl-C. In a pipe, print once."""
+    """Watch the busiest models and the daemon's load, until you press q. In a pipe, print once."""
     from rich.console import Console
     from rich.live import Live
 
@@ -43,22 +47,37 @@ def command(interval: float, count: int | None, connection: Connection) -> None:
 
     console = Console()
     with connection.open() as client:
-        screens = _screens(client, console, interval)
+        screens = _screens(client, console)
         if count or not console.is_terminal:
             for i, screen in enumerate(itertools.islice(screens, count or 1)):
-                click.echo("\n" if i else "", nl=False)
                 show(screen)
+                if i + 1 < (count or 1):
+                    click.echo()
+                    time.sleep(interval)
             return
         with (
             suppress(KeyboardInterrupt),
             Live(next(screens), console=console, screen=True, auto_refresh=False) as live,
         ):
             live.refresh()
-            for screen in screens:
-                live.update(screen, refresh=True)
+            while _next_key(interval) != b"q":
+                live.update(next(screens), refresh=True)
 
 
-def _screens(client: Client, console: Console, interval: float) -> Iterator[RenderableType]:
+def _next_key(seconds: float) -> bytes:
+    """Wait this long for a key, if there is a keyboard."""
+    if not os.isatty(0):
+        time.sleep(seconds)
+        return b""
+    usual = termios.tcgetattr(0)
+    try:
+        tty.setcbreak(0, termios.TCSANOW)
+        return os.read(0, 1) if select.select([0], [], [], seconds)[0] else b""
+    finally:
+        termios.tcsetattr(0, termios.TCSANOW, usual)
+
+
+def _screens(client: Client, console: Console) -> Iterator[RenderableType]:
     from rich.text import Text
 
     from sdstream_cli.status import Top
@@ -78,4 +97,3 @@ def _screens(client: Client, console: Console, interval: float) -> Iterator[Rend
             if not (reading and console.is_terminal):
                 raise
             yield Text(f"{error}; still trying", "red")
-        time.sleep(interval)
