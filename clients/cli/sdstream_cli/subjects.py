@@ -47,6 +47,13 @@ class Subject:
                 self._compare(data)
             yield data
 
+    def require_learning(self) -> None:
+        if not self.facts["classes"]:
+            raise Failure(
+                f"{self.name!r} has learned nothing yet; teach it with `sdstream learn`, "
+                "or name another with --model"
+            )
+
     def undeclared(self, data: DataFile) -> list[str]:
         """The `--categorical` columns that the model takes as numbers."""
         declared = self.facts["settings"].get("categorical", ())

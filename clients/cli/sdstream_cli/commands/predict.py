@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from sdstream_cli.connection import Connection, connection_options
-from sdstream_cli.failures import Failure, note
+from sdstream_cli.failures import note
 from sdstream_cli.files.options import PREDICTING, FileOptions, file_options
 from sdstream_cli.settings import NewFile, refuse_overwrite
 from sdstream_cli.subjects import listed, model_file_option, open_subject
@@ -48,8 +48,8 @@ def command(
         open_subject(connection, model_file, may_be_new=remember) as subject,
         subject.open_file(file, options) as data,
     ):
-        if not (subject.facts["classes"] or remember):
-            raise Failure(f"{subject.name!r} has learned nothing yet; see `sdstream learn`")
+        if not remember:
+            subject.require_learning()
         # A remembered row is learned later, so a stray target column would give its label away.
         unknown = [name for name, known in data.features.items() if known not in subject.features]
         if unknown and subject.features and not new_columns:

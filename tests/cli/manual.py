@@ -1,0 +1,44 @@
+"""Runs the examples of the tutorial and the commands page against a daemon of their own.
+
+`python -m tests.cli.manual` writes what they print back into the pages.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.daemons import Daemon
+
+PAGES = [Path(__file__).parents[2] / "docs" / name for name in ("tutorial.md", "commands.md")]
+BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.M | re.S)
+
+
+def rerun(folder):
+    """Each page's text, with the output that its commands give today."""
+    with Daemon(folder / "daemon", "--seed", 1) as daemon:
+        env = os.environ | {"SDSTREAM_ENDPOINT": daemon.endpoint, "XDG_STATE_HOME": str(folder)}
+        sdstream = f'sdstream() {{ "{sys.executable}" -m sdstream_cli "$@"; }}; '
+
+        def run(*command):
+            done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+            assert done.returncode == 0, (command, done.stderr)
+            return done.stderr + done.stdout
+
+        def redo(block):
+            if block[1] == "python":
+                run(sys.executable, "-c", block[2])
+                return block[0]
+            lines = re.findall(r"^\$ (.*)", block[2], re.M)
+            text = "".join(f"$ {line}\n{run('sh', '-c', sdstream + line)}" for line in lines)
+            return f"```console\n{text}```"
+
+        return {page: BLOCK.sub(redo, page.read_text()) for page in PAGES}
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as name:
+        for page, text in rerun(Path(name)).items():
+            page.write_text(text)
