@@ -188,6 +188,9 @@ class Link:
             silent_since = silent_since or time.monotonic() - TICK
             self.mend()
             self._check_patience(time.monotonic() - silent_since)
+        return self.take(seq)
+
+    def take(self, seq: int) -> Any:
         reply = self.replies.pop(seq)
         if "error" in reply:
             raise error_from(reply["error"])

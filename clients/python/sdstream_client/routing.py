@@ -10,13 +10,14 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from sdstream.errors import InputError
 from sdstream_client import wire
-from sdstream_client.errors import UnknownModelError
+from sdstream_client.errors import DaemonError, ForbiddenError, UnknownModelError
 from sdstream_client.link import PAUSE, Access, Link, NoDaemonError, Plan, ReplyTimeoutError
 
 T = TypeVar("T")
 Work: TypeAlias = Callable[[Link], Plan[T]]
 
 HASTE = 1.0  # seconds of silence after which a prediction goes to another daemon
+REFUSAL_SECONDS = 5.0
 
 
 class Router:
@@ -99,6 +100,7 @@ class ClusterRouter(Router):
         self._probes: dict[str, Link] = {}
         self._up: dict[int, list[str]] = {}  # by shard
         self._suspects = set(self.endpoints)
+        self._refusals: dict[str, tuple[DaemonError, float]] = {}  # with when to ask again
         self._next_look = 0.0
 
     def _look(self) -> None:
@@ -107,24 +109,29 @@ class ClusterRouter(Router):
         if not self._suspects or time.monotonic() < self._next_look:
             return
         with self._lock:
-            for endpoint in list(self._suspects):
-                if endpoint not in self._probes:
-                    self._probes[endpoint] = Link(endpoint, self.access)
-                    self._probes[endpoint].send({"op": "hello"})
-                probe = self._probes[endpoint]
+            now = time.monotonic()
+            self._refusals = {e: kept for e, kept in self._refusals.items() if kept[1] > now}
+            for endpoint in self._suspects - self._refusals.keys():
                 try:
-                    if probe.socket.poll(0):
-                        probe.receive(probe.socket.recv())
-                    else:
-                        probe.mend()
-                    for hello in probe.replies.values():
-                        self._admit(endpoint, wire.field(hello, "result", dict))
-                except Exception:
+                    hello = self._probe(endpoint)
+                except DaemonError as error:  # one daemon's wrong keys must not stop the others
+                    self._refusals[endpoint] = error, now + REFUSAL_SECONDS
+                    hello = None
+                if hello or endpoint in self._refusals:
                     self._probes.pop(endpoint).close()
-                    raise
-                if probe.replies:
-                    self._probes.pop(endpoint).close()
-            self._next_look = time.monotonic() + PAUSE * len(self._suspects)
+                if hello:
+                    self._admit(endpoint, hello)
+            self._next_look = now + PAUSE * len(self._suspects)
+
+    def _probe(self, endpoint: str) -> wire.Message | None:
+        if not (probe := self._probes.get(endpoint)):
+            probe = self._probes[endpoint] = Link(endpoint, self.access)
+            probe.send({"op": "hello"})
+        if probe.socket.poll(0):
+            probe.receive(probe.socket.recv())
+        else:
+            probe.mend()
+        return probe.take(probe.seq) if probe.replies else None
 
     def _admit(self, endpoint: str, hello: wire.Message) -> None:
         shard, n_shards = hello["shard"]
@@ -154,10 +161,14 @@ class ClusterRouter(Router):
 
     def _wait(self, since: float, wanted: str) -> Plan[None]:
         """Pause, unless it is time to give up."""
+        with self._lock:
+            refusals = [str(error) for error, _ in self._refusals.values()]
+            silent = sorted(self._suspects - self._refusals.keys())
+        if refusals and not silent:
+            raise ForbiddenError(f"{wanted} cannot be reached: {refusals[0]}")
         if time.monotonic() - since > self.access.patience(bool(self._roles)):
-            silent = ", ".join(sorted(self._suspects))
-            reason = f"no answer from {silent}" if silent else "it is not among the endpoints"
-            raise NoDaemonError(f"{wanted} cannot be reached: {reason}")
+            reason = f"no answer from {', '.join(silent)}" if silent else "no endpoint leads to it"
+            raise NoDaemonError("; ".join([f"{wanted} cannot be reached: {reason}", *refusals[:1]]))
         yield None
         self._look()
 
@@ -201,7 +212,7 @@ class ClusterRouter(Router):
                     if self._roles[endpoint].writes:
                         raise
                     behind.add(endpoint)
-                except (NoDaemonError, ReplyTimeoutError):
+                except (NoDaemonError, ReplyTimeoutError, ForbiddenError):
                     self._suspect(endpoint)
             if len(choices) <= 1:
                 yield from self._wait(since, f"a daemon that holds model {model!r}")
