@@ -96,7 +96,7 @@ def test_an_operator_can_release_held_rows(client):
 
 def test_a_late_label_is_scored_against_the_prediction_that_was_given(client):
     client.create_model(score=False)
-    client.learn_many([ROW] * 20, ["old"] * 19 + ["new"])
+    client.learn_many([ROW] * 20, ["new"] + ["old"] * 19)
     given = client.predict_proba_one(ROW, id=1)
     client.learn_many([ROW] * 500, ["new"] * 500)
     assert client.predict_one(ROW) == "new" != max(given, key=given.get)
