@@ -95,7 +95,8 @@ class Daemon:
 
 
 class Refused(Exception):
-    def __init__(self, error):
+    def __init__(self, reply):
+        self.seq, error = reply["seq"], reply["error"]
         super().__init__(f"{error['code']}: {error['message']}")
         self.error = error
 
@@ -131,7 +132,7 @@ class Plain:
         self.send(op, **fields)
         reply = self.receive()
         if "error" in reply:
-            raise Refused(reply["error"])
+            raise Refused(reply)
         return reply["result"]
 
 

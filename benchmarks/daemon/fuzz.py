@@ -26,7 +26,7 @@ def requests():
     from benchmarks.daemon.malformed import VALID
     from sdstream_client import errors, wire
     from sdstream_daemon.lessons import Lesson
-    from sdstream_daemon.request import Request
+    from sdstream_daemon.request import Request, find_seq
     from sdstream_daemon.settings import Policy
 
     model = sdstream.create("sd", size="small", seed=1)
@@ -34,15 +34,15 @@ def requests():
 
     def target(data):
         with suppress(errors.BadRequestError, errors.VersionError, sdstream.InputError):
-            if isinstance(fields := wire.decode(data), dict):
-                op = Request(fields, data).op
-                Policy.read(fields)
-                if "ids" in fields:
-                    wire.unpack_ids(fields)
-                if op != "release":  # only the daemon itself writes these
-                    lesson = Lesson.read(fields)
-                    lesson.classes()
-                    model.predict_batch(lesson.batch)
+            find_seq(data)
+            fields = Request(data).fields
+            Policy.read(fields)
+            if "ids" in fields:
+                wire.unpack_ids(fields)
+            if fields["op"] != "release":  # only the daemon itself writes such a lesson
+                lesson = Lesson.read(fields)
+                lesson.classes()
+                model.predict_batch(lesson.batch)
 
     envelope = {"v": 1, "seq": 1, "client": b"c"}
     return [msgpack.packb(envelope | {"op": op} | fields) for op, fields in VALID.items()], target

@@ -20,6 +20,7 @@ from sdstream_daemon.records import Record
 
 SLICE_SECONDS = 0.001
 FIRST_SLICE_ROWS = 32
+WARY_SECONDS = 1.0
 
 _queues: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
 
@@ -36,12 +37,16 @@ class Pace:
 
     def __init__(self) -> None:
         self.rows = FIRST_SLICE_ROWS
+        self.overran = 0.0  # when a slice last took far too long
 
     def run(self, work: Callable[[slice], Floats], start: int, most: int) -> Floats:
         n_rows = min(self.rows, most)
         began = time.perf_counter()
         proba = work(slice(start, start + n_rows))
-        fit = int(n_rows * SLICE_SECONDS / (time.perf_counter() - began))
+        seconds = time.perf_counter() - began
+        if seconds > 4 * SLICE_SECONDS:
+            self.overran = began + seconds
+        fit = int(n_rows * SLICE_SECONDS / seconds)
         if n_rows == self.rows or fit < n_rows:
             # One slow slice can be the scheduler's doing, so the size moves by degrees.
             self.rows = min(max(fit, self.rows // 2, 1), 2 * self.rows)
@@ -128,7 +133,11 @@ class Model:
 
         while start < len(batch):
             room = estimator.room() or await _park(estimator)
-            parts.append(self._learning.run(learn, start, min(room, len(batch) - start)))
+            most = len(batch) - start
+            # Past its room a model waits for a growth job. That is let pass while jobs are quick.
+            if time.perf_counter() < self._learning.overran + WARY_SECONDS:
+                most = min(most, room)
+            parts.append(self._learning.run(learn, start, most))
             if len(batch) > 1:
                 await breathe()
         return _stack(parts, len(estimator.classes))

@@ -1,27 +1,68 @@
 """A request whose envelope has been checked."""
 
+import itertools
 import reprlib
+from contextlib import suppress
+from typing import Any
+
+import msgpack
 
 from sdstream_client import wire
-from sdstream_client.errors import BadRequestError, VersionError
+from sdstream_client.errors import BadRequestError, OverLimitError, VersionError
 
 MAX_CLIENT_BYTES = 64
+MAX_CONTAINERS = 250_000  # one byte on the wire can become seventy in memory
 
 
-def is_seq(value: object) -> bool:
+def _is_seq(value: object) -> bool:
     return type(value) is int and 0 <= value < 2**63
+
+
+def find_seq(data: bytes) -> int | None:
+    """The `seq` of a request that may be wrong in any other way. Nothing else is decoded."""
+    with suppress(ValueError, TypeError, OverflowError, msgpack.OutOfData):
+        unpacker = msgpack.Unpacker(max_array_len=0, max_map_len=0)
+        unpacker.feed(data)
+        for _ in range(min(unpacker.read_map_header(), 100)):
+            if unpacker.unpack() == "seq":
+                return seq if _is_seq(seq := unpacker.unpack()) else None
+            unpacker.skip()
+    return None
+
+
+def _decode_large(data: bytes) -> Any:
+    wire.check_size(data)
+    containers = itertools.count(1)
+
+    def count(container: Any) -> Any:
+        if next(containers) > MAX_CONTAINERS:
+            raise OverflowError
+        return container
+
+    try:
+        return wire.decode(data, object_hook=count, list_hook=count)
+    except BadRequestError:
+        if next(containers) <= MAX_CONTAINERS:
+            raise
+    raise OverLimitError(
+        f"a message may hold {MAX_CONTAINERS:,} maps and arrays; "
+        f"the batch_rows limit is {wire.MAX_BATCH_ROWS:,}"
+    )
 
 
 class Request:
     __slots__ = ("after", "client", "data", "fields", "model", "op", "seq")
 
-    def __init__(self, fields: wire.Message, data: bytes) -> None:
+    def __init__(self, data: bytes) -> None:
+        fields = wire.decode(data) if len(data) <= MAX_CONTAINERS else _decode_large(data)
+        if type(fields) is not dict:
+            raise BadRequestError("a request must be a map")
         get = fields.get
         if type(version := get("v")) is not int or version != wire.VERSION:
             raise VersionError(
                 f"this daemon speaks protocol {wire.VERSION}, not {reprlib.repr(version)}"
             )
-        self.fields = fields
+        self.fields: wire.Message = fields
         self.data = data
         self.seq: int = get("seq", -1)
         self.after: int | None = get("after")
@@ -29,9 +70,9 @@ class Request:
         self.client: bytes = wire.field(fields, "client", bytes, b"")
         name = get("model")
         self.model = wire.DEFAULT_MODEL if name is None else wire.read_model_name(name)
-        if not is_seq(self.seq):
+        if not _is_seq(self.seq):
             raise BadRequestError("'seq' must be an integer from 0 to 2^63 - 1")
         if len(self.client) > MAX_CLIENT_BYTES:
             raise BadRequestError(f"'client' must be at most {MAX_CLIENT_BYTES} bytes")
-        if self.after is not None and not (self.client and is_seq(self.after)):
+        if self.after is not None and not (self.client and _is_seq(self.after)):
             raise BadRequestError("'after' must be the 'seq' of a write by the same 'client'")

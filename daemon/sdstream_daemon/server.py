@@ -15,7 +15,7 @@ from sdstream_daemon.keys import Keyring
 from sdstream_daemon.meter import Meter
 from sdstream_daemon.model import SLICE_SECONDS
 from sdstream_daemon.registry import Registry
-from sdstream_daemon.request import Request, is_seq
+from sdstream_daemon.request import Request, find_seq
 
 MAX_QUEUED_BYTES = 256 << 20  # of all connections together
 MAX_UNREAD_BYTES = 32 << 20  # of one connection's replies
@@ -60,6 +60,7 @@ class Server:
         self._writing: dict[tuple[bytes, int], Address] = {}  # where each write's reply is to go
 
     def listen(self, socket: Socket) -> None:
+        socket.rcvtimeo = round(SLICE_SECONDS * 1000)
         self._sockets[socket] = bool(socket.curve_server)
         self._loop.add_reader(socket.fileno(), self._read, socket)
         self._schedule(socket)
@@ -93,8 +94,11 @@ class Server:
             return
         began = now = time.perf_counter()
         while now - began < SLICE_SECONDS:
+            # With nothing else to do, waiting here for a client's next request is quicker than
+            # going round the loop.
+            lingers = now > began and not self._tasks and len(self._sockets) == 1
             try:
-                identity = socket.recv(_NOW)
+                identity = socket.recv(0 if lingers else _NOW)
             except zmq.Again:
                 return
             frame = socket.recv(_NOW, copy=False)
@@ -102,30 +106,25 @@ class Server:
             data = None if frame.more else frame.bytes
             while frame.more:
                 frame = socket.recv(_NOW, copy=False)
-            self._handle((socket, identity), data, key, now)
+            self._handle((socket, identity), data, key, time.perf_counter())
             now = time.perf_counter()
         self._schedule(socket)
 
     def _handle(self, address: Address, data: bytes | None, key: str | None, began: float) -> None:
-        seq, op = None, "invalid"
+        op = "invalid"
         try:
             if data is None:
                 raise errors.BadRequestError("a request must be one frame, from a DEALER socket")
-            if type(fields := wire.decode(data)) is not dict:
-                raise errors.BadRequestError("a request must be a map")
-            if is_seq(fields.get("seq")):
-                seq = fields["seq"]
-            wire.check_size(data)
-            request = Request(fields, data)
+            request = Request(data)
             command = self._find(request, key)
             op = request.op
             if not command.instant:
                 return self._start(address, command, request, began)
             if self._peers:
                 self._check_reading(address)
-            reply = self._encode(seq, "result", command.handler(self._registry, request))
+            reply = self._encode(request.seq, "result", command.handler(self._registry, request))
         except Exception as error:
-            reply = self._refuse(seq, error)
+            reply = self._refuse(find_seq(data or b""), error)
         self._send(address, reply)
         self._meter.record(op, time.perf_counter() - began)
 
@@ -186,7 +185,7 @@ class Server:
                 self._send(destination, reply)
             count(-1)
             self._schedule(destination[0])
-            self._meter.record(request.op, time.perf_counter() - began)
+            self._meter.record(command.name or request.op, time.perf_counter() - began)
 
         count(+1)
         task = self._loop.create_task(run())

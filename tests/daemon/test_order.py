@@ -110,7 +110,7 @@ def test_rows_are_each_released_once_whatever_the_order_of_their_labels(desk):
 
 def test_receipts_are_trimmed_to_the_window_and_idle_clients_expire(db):
     for seq in range(300):
-        receipts.add(db, Request({"v": 1, "seq": seq, "op": "learn", "client": b"c"}, b""), {})
+        receipts.add(db, Request(wire.encode({"v": 1, "seq": seq, "op": "", "client": b"c"})), {})
     receipts.trim(db, {b"c"})
     newest = store.scalar(db, "SELECT max(time) FROM receipts")
     receipts.expire(db, newest + DAY - 1)

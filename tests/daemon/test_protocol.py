@@ -118,6 +118,7 @@ def test_the_writes_behind_a_refused_one_are_aborted(call):
     ("fields", "named"),
     [
         ({"X": [{}], "y": [0], "padding": bytes(wire.MAX_MESSAGE_BYTES)}, "message_bytes"),
+        ({"X": [{}] * 4_000_000, "y": [0]}, "maps and arrays"),
         ({"X": [{}] * 10_001, "y": [0] * 10_001}, "batch_rows"),
         ({"X": [dict.fromkeys(range(10_001), 1)], "y": [0]}, "features"),
         ({"X": [{"a": "x" * 65_537}], "y": [0]}, "characters"),
@@ -126,8 +127,9 @@ def test_the_writes_behind_a_refused_one_are_aborted(call):
     ],
 )
 def test_each_limit_is_refused_by_name(call, fields, named):
-    with pytest.raises(Refused, match=f"^limit: .*{named}"):
-        call("learn_many", **fields)
+    with pytest.raises(Refused, match=f"^limit: .*{named}") as refusal:
+        call("learn_many", **fields, seq=77)
+    assert refusal.value.seq == 77
 
 
 def test_a_connection_with_too_much_in_flight_is_told_so(call):

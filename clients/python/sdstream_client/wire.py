@@ -97,10 +97,12 @@ def encode(message: object) -> bytes:
     return data
 
 
-def decode(data: bytes, *, lists: bool = False) -> Any:
+def decode(data: bytes, *, lists: bool = False, **hooks: Any) -> Any:
     """Arrays come back as tuples, which can be feature names, unless `lists` is set."""
     try:
-        return msgpack.unpackb(data, use_list=lists, strict_map_key=False, ext_hook=_extension)
+        return msgpack.unpackb(
+            data, use_list=lists, strict_map_key=False, ext_hook=_extension, **hooks
+        )
     except (ValueError, TypeError, OverflowError) as error:
         reason = str(error) or type(error).__name__
         raise BadRequestError(f"the message is not valid msgpack: {reason}") from None

@@ -22,13 +22,15 @@ class Command:
     write: bool = False  # needs a read-write key and a writer
     instant: bool = False  # a plain function, answered as the request is read
     queued: bool = False  # a connection runs one of these at a time, since replies can be large
+    name: str = ""  # in the daemon's figures, if not the operation's
     # A request that has this field is another command.
     variant: "tuple[str, Command] | None" = None
 
 
 def command_table(meter: Meter, transfers: Transfers) -> dict[str, Command]:
     write, read = partial(Command, write=True), partial(Command, queued=True)
-    with_id, with_ids = write(learning.predict_with_id), write(learning.predict_with_ids)
+    with_id = write(learning.predict_with_id, name="predict_with_id")
+    with_ids = write(learning.predict_with_ids, name="predict_with_ids")
     return {
         "hello": Command(reports.hello, instant=True),
         "predict": Command(learning.predict, instant=True, variant=("id", with_id)),

@@ -47,7 +47,7 @@ class Transfers:
             self._open.pop(request.client).file.close()
         if len(self._open) >= MAX_TRANSFERS:
             raise errors.BusyError(f"{MAX_TRANSFERS} transfers are already under way")
-        file = tempfile.TemporaryFile(buffering=0, dir=registry.settings.state_dir)  # noqa: SIM115
+        file = tempfile.TemporaryFile(dir=registry.settings.state_dir)  # noqa: SIM115
         return self._open.setdefault(request.client, Transfer(file))
 
     def _find(self, request: Request, offset: int) -> Transfer:
@@ -126,4 +126,5 @@ def _archive(registry: Registry, file: IO[bytes]) -> int:
                 archive.add(path, f"{folder.name}/{path.name}")
     finally:
         copy.unlink(missing_ok=True)
+    file.flush()
     return file.tell()
