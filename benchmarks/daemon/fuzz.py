@@ -9,26 +9,25 @@ import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+from types import FunctionType
 
 import msgpack
 
+import sdstream
+from benchmarks.daemon.malformed import VALID
+from sdstream_client import errors, wire
+from sdstream_daemon.lessons import Lesson
+from sdstream_daemon.request import Request, find_seq
+from sdstream_daemon.settings import Policy
+
 RUNS = 100_000
 CHECKSUM_BYTES = 32
-MODULES = ["sdstream.rows", "sdstream.batches", "sdstream.modelfile", "sdstream.columns"]
-MODULES += ["sdstream.base", "sdstream.kinds", "sdstream_client.wire", "sdstream_daemon"]
 ROWS = [{"a": i % 7, "b": "xyz"[i % 3]} for i in range(40)]
 LABELS = [i % 3 for i in range(40)]
 
 
 def requests():
     """The seeds and the target for the decoder."""
-    import sdstream
-    from benchmarks.daemon.malformed import VALID
-    from sdstream_client import errors, wire
-    from sdstream_daemon.lessons import Lesson
-    from sdstream_daemon.request import Request, find_seq
-    from sdstream_daemon.settings import Policy
-
     model = sdstream.create("sd", size="small", seed=1)
     model.learn_many(ROWS, LABELS)
 
@@ -50,8 +49,6 @@ def requests():
 
 def model_files():
     """The same for the reader. The checksum is made to match, or nothing would get past it."""
-    import sdstream
-
     seeds = []
     for kind in sdstream.KINDS:
         with suppress(sdstream.InputError):  # a kind that needs settings
@@ -72,10 +69,17 @@ TARGETS = {"requests": requests, "model_files": model_files}
 
 def fuzz(name, folder, runs):
     import atheris
-    import numba  # noqa: F401  (imported before the hook, which must not rewrite it)
 
-    with atheris.instrument_imports(include=MODULES):
-        seeds, target = TARGETS[name]()
+    seeds, target = TARGETS[name]()
+    # numba cannot compile instrumented code, so this comes after the kernels are ready.
+    sdstream.warm_up()
+    modules = [m for name, m in sys.modules.items() if name.startswith("sdstream")]
+    found = [value for module in modules for value in vars(module).values()]
+    found += [value for cls in found if isinstance(cls, type) for value in vars(cls).values()]
+    functions = (getattr(value, "__func__", value) for value in found)
+    for function in {f for f in functions if isinstance(f, FunctionType)}:
+        if function.__module__.startswith("sdstream"):
+            atheris.instrument_func(function)
     corpus = Path(folder, name)
     corpus.mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(seeds):

@@ -150,8 +150,9 @@ def _late_runs(
     part = min(n_in_turn / n_ready if n_ready else 1, STEP / late.total())
     wanted = Counter({key: math.ceil(count * part) for key, count in late.items()})
     # With no row waiting, nothing will come to mix with. A run that chance could give does no harm.
-    plausible = -sum(late[key] * math.log(shares[key]) for key in late) <= PLAUSIBLE_RUN
-    if not (force or (idle and plausible)):
+    # While rows are still coming in their turn, more are likely, so less is let through.
+    surprise = -sum(late[key] * math.log(shares[key]) for key in late)
+    if not (force or (idle and surprise <= PLAUSIBLE_RUN / (4 if n_in_turn else 1))):
         wanted = _dilute(wanted, shares, n_in_turn, labelled.total() * _GOLDEN % 1)
     query = f"""SELECT n FROM events INDEXED BY late_events
         WHERE model = ? AND state = {LATE} AND label = ? ORDER BY n LIMIT ?"""
