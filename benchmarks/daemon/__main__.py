@@ -1,15 +1,14 @@
 """Run trials of the daemon, and write their results into docs/operations.md."""
 
 import argparse
-import re
 import tempfile
 import textwrap
 import time
 from pathlib import Path
 
 from benchmarks.daemon import crashes, crowd, fuzz, growth, labels, malformed
+from benchmarks.pages import rewrite
 
-PAGE = Path(__file__).parents[2] / "docs" / "operations.md"
 USUAL = {
     "labels": labels.report,
     "crowd": crowd.report,
@@ -39,9 +38,8 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             text = trials[name](Path(folder), options)
         text = text if text.startswith("|") else textwrap.fill(text, 100)
-        print(f"{name} ({time.monotonic() - began:.0f} s)\n{text}\n", flush=True)
-        before, _, after = re.split(f"(?s)<!-- {name} -->(.*)<!-- /{name} -->", PAGE.read_text())
-        PAGE.write_text(f"{before}<!-- {name} -->\n\n{text}\n\n<!-- /{name} -->{after}")
+        rewrite("operations.md", name, text)
+        print(f"({name}: {time.monotonic() - began:.0f} s)\n")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ Whatever either accepts is then used, since a kernel checks no bounds.
 """
 
 import hashlib
+import random
 import re
 import subprocess
 import sys
@@ -21,7 +22,8 @@ from sdstream_daemon.request import Request, find_seq
 from sdstream_daemon.settings import Policy
 
 RUNS = 100_000
-CHECKSUM_BYTES = 32
+HEADER_BYTES, CHECKSUM_BYTES = 12, 32
+EDGES = [0, 1, -1, 255, 2**15, 2**31 - 1, -(2**31), 2**62, float("nan"), 1e300, None, "", [], {}]
 ROWS = [{"a": i % 7, "b": "xyz"[i % 3]} for i in range(40)]
 LABELS = [i % 3 for i in range(40)]
 
@@ -67,7 +69,28 @@ def model_files():
 TARGETS = {"requests": requests, "model_files": model_files}
 
 
-def fuzz(name, folder, runs):
+def places(value):
+    """Each container in a decoded message, with each of its keys."""
+    keys = value if type(value) is dict else range(len(value)) if type(value) is list else ()
+    for key in keys:
+        yield value, key
+        yield from places(value[key])
+
+
+def change_a_field(data, seed):
+    """Most of a model file is arrays, so changes of random bytes seldom reach its small fields."""
+    chance, start = random.Random(seed), HEADER_BYTES * data.startswith(b"sdstream")
+    whole = msgpack.unpackb(data[start:], strict_map_key=False)
+    parent, key = chance.choice(list(places(whole)))
+    if type(old := parent[key]) is bytes and old:
+        at = chance.randrange(min(len(old), 4 ** chance.randint(1, 9)))
+        parent[key] = old[:at] + bytes([chance.choice([0, 1, 64, 127, 128, 255])]) + old[at + 1 :]
+    else:
+        parent[key] = chance.choice([*EDGES, old + 1, old * 2] if type(old) is int else EDGES)
+    return data[:start] + msgpack.packb(whole)
+
+
+def fuzz(name, folder, runs=RUNS):
     import atheris
 
     seeds, target = TARGETS[name]()
@@ -85,15 +108,22 @@ def fuzz(name, folder, runs):
     for number, seed in enumerate(seeds):
         target(seed)
         (corpus / str(number)).write_bytes(seed)
-    flags = [f"-runs={runs}", "-seed=1", "-timeout=20", f"-artifact_prefix={folder}/"]
-    atheris.Setup([name, str(corpus), *flags], target)
+    flags = [f"-runs={runs}", "-seed=1", "-timeout=60", f"-artifact_prefix={folder}/"]
+
+    def mutate(data, most, seed):
+        if seed % 2:
+            with suppress(ValueError, TypeError, IndexError, OverflowError):
+                return change_a_field(data, seed)[:most]
+        return atheris.Mutate(data, most)
+
+    atheris.Setup([name, str(corpus), *flags], target, custom_mutator=mutate)
     atheris.Fuzz()
 
 
 def report(folder, options):
     edges = []
     for name in TARGETS:
-        command = [sys.executable, "-m", __name__, name, str(folder), str(RUNS)]
+        command = [sys.executable, "-m", __name__, name, str(folder)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise RuntimeError(done.stderr[-4000:])

@@ -7,6 +7,7 @@ import pandas as pd
 from sklearn.metrics import roc_auc_score
 
 import sdstream
+from benchmarks.pages import markdown_table
 from sdstream_client import Client
 from tests.daemons import Daemon
 
@@ -74,10 +75,11 @@ def report(folder, options):
     frame = pd.read_csv(options.data / "gmsc.csv.gz")
     y = frame.pop("label").to_numpy()
     X = frame.to_numpy(float)
-    lines = ["| Labels | AUC | Mean probability |", "|---|---|---|"]
+    rows = []
 
     def add(name, given):
-        lines.append("| {} | {:.3f} | {:.4f} |".format(name, *score(y, given)))
+        auc, mean = score(y, given)
+        rows.append([name, f"{auc:.3f}", f"{mean:.4f}"])
 
     add("Learned in order, in process, 50 rows at a time", in_order(X, y))
     with Daemon(folder) as daemon:
@@ -86,4 +88,4 @@ def report(folder, options):
                 add(name, served(client, X, y, 1000, schedule))
     unordered = in_process(X, y, files(y, 1000, (1, 1, 21)))
     add("The first schedule with no reordering: each file learned as it comes", unordered)
-    return "\n".join(lines)
+    return markdown_table(["Labels", "AUC", "Mean probability"], rows)
