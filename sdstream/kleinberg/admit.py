@@ -10,11 +10,12 @@ import numpy as np
 
 from sdstream.kleinberg.discriminant import Discriminant, pair_scores
 from sdstream.native.bits import list_bits, low_bits
+from sdstream.native.floats import LANES, exp, leading
 from sdstream.native.jit import inline, kernel, tight
 from sdstream.native.rng import below, uniform
-from sdstream.native.state import F8, I4, I8, U8, F8x2, I4x2, State, U8x2, U8x3, opened
+from sdstream.native.state import F4, F4x2, U1, F8, I4, I8, U8, F8x2, I4x2, State, U8x2, U8x3, opened
 from sdstream.native.threads import acquire, exchange, sleep_microseconds
-from sdstream.native.vectors import equal, load, popcounts, total, zeros
+from sdstream.native.vectors import equal, largest, maximum, minimum, store, where_less, load, popcounts, total, zeros
 from sdstream.rectangles.bins import Bins
 from sdstream.rectangles.grow import Sketch, place
 from sdstream.rectangles.grow import _propose as propose
@@ -25,6 +26,8 @@ from sdstream.rectangles.ring import Ring
 from sdstream.rectangles.sample import Sample, index_word, put_row
 
 PLANES = 4  # bits in a row's need
+FOCUS = 4.0  # a row's need is 1 / (1 + exp(FOCUS * Y))
+CAUTION = 0.5  # how much the variance that a rectangle adds to Y counts against it
 
 
 class Job(State):
@@ -36,8 +39,6 @@ class Job(State):
     enrichment: float
     depth: int
     tries: int
-    focus: float
-    power: float
     # The plan. A *member* is a class in the sample; each starts on a word of its own.
     discriminant: Discriminant  # without the rectangles that may be replaced
     members: I4  # per class: which member it is, or -1
@@ -58,9 +59,10 @@ class Job(State):
     sketch: Sketch
     cover: Cover
     sums: F8
-    margins: F8x2  # (other member, row): Y, signed so that the row's own class is positive
+    margins: F4x2  # (other member, row): Y, signed so that the row's own class is positive
     norms: F8x2  # (member, member)
-    needs: F8  # per row: running sums of how badly the rows of its class are covered
+    levels: U1
+    needs: F4  # per row: running sums of how badly the rows of its class are covered
     planes: U8x3  # (side, plane, word): the bits of each row's need, and last the rows themselves
 
 
@@ -104,23 +106,28 @@ def _weigh(job: Job, task: int, side: int) -> float:
     """Set the needs of one class's rows: high where its own pair's Y is low. Returns what one
     unit of the bit planes adds to the class's mean need."""
     member, other = job.tasks[task, side], job.tasks[task, 1 - side]
-    start, size, planes, needs = job.starts[member], job.sizes[member], job.planes[side], job.needs
-    margins, greatest = job.margins[other], 1e-300
-    for row in range(start, start + size):
-        needs[row] = 1 / (1 + math.exp(min(job.focus * margins[row], 50.0)))
-        greatest = max(greatest, needs[row])
-    for w in range(planes.shape[1]):
-        for plane in range(PLANES + 1):
+    start, size, planes = job.starts[member], job.sizes[member], job.planes[side]
+    margins, needs, levels, end = job.margins[other], job.needs, job.levels, start + size
+    greatest = zeros(np.float32, LANES) + 1e-20
+    for row in range(start, end, LANES):
+        z = load(margins, row, LANES) * FOCUS
+        odds = exp(minimum(z, z * -1))
+        need = leading(where_less(z, 0, 1, odds) / (odds + 1), end - row, 0.0)
+        store(needs, row, need)
+        greatest = maximum(greatest, need)
+    # Rounding the running sum, not each need, leaves no run of small needs out.
+    unit = largest(greatest) / (2**PLANES - 1.001)
+    running, before, phase, scale = 0.0, 0, uniform(job.rng), 1 / unit
+    for row in range(np.uint64(start), np.uint64(end)):
+        running += needs[row]
+        after = int(running * scale + phase)
+        needs[row], levels[row], before = running, after - before + (1 << PLANES), after
+    for plane in range(PLANES + 1):
+        for w in range(planes.shape[1]):
             planes[plane, w] = 0
-    # Rounding the running sum, not each need, leaves no class of small needs out.
-    running, unit, before = 0.0, greatest / (2**PLANES - 1.001), 0
-    phase = uniform(job.rng)
-    for row in range(start, start + size):
-        needs[row] = running = running + needs[row]
-        after = int(running / unit + phase)
-        level, before = after - before + (1 << PLANES), after
-        for plane in range(PLANES + 1):
-            planes[plane, row >> 6] |= np.uint64(level >> plane & 1) << np.uint64(row & 63)
+        for row in range(start, end, 64):
+            unset = equal(load(levels, row, 64) & (1 << plane), 0)
+            planes[plane, row >> 6] = ~unset & low_bits(end - row)
     return float(unit / size)
 
 
@@ -170,6 +177,7 @@ def _shrink(job: Job, task: int) -> tuple[float, float]:
     unit_first, unit_second = _weigh(job, task, zero), _weigh(job, task, one)
     need_first = job.needs[job.starts[first] + job.sizes[first] - 1] / job.sizes[first]
     need_second = job.needs[job.starts[second] + job.sizes[second] - 1] / job.sizes[second]
+    noise = CAUTION * (need_first + need_second) / (job.norms[first, second] + 1)
     if uniform(job.rng) * (need_first + need_second) > need_first:
         first, second = second, first
     anchor = _needy_row(job, first)
@@ -194,11 +202,11 @@ def _shrink(job: Job, task: int) -> tuple[float, float]:
             keep, line = low <= mine <= high, bins.first[f]
             a, units_a = _count(job, task, zero, line + low, line + high, keep)
             b, units_b = _count(job, task, one, line + low, line + high, keep)
-            # The sum of need times X over both classes, times the root of the enrichment: left
-            # as it is, it favours faint rectangles, whose X is mostly noise.
+            # The sum of need times X over both classes, times the enrichment to the power 3/4:
+            # left as it is, it favours faint rectangles, whose X is mostly noise.
             middle, enrichment = (a + b) / 2, abs(a - b)
             gain = units_a * unit_first - units_b * unit_second - middle * (need_first - need_second)
-            gain = (gain if a > b else -gain) / max(enrichment, 1e-9) ** job.power
+            gain = ((gain if a > b else -gain) - noise / enrichment) / math.sqrt(math.sqrt(enrichment))
             gain = gain if enrichment >= job.enrichment else enrichment - 1e9
             if gain > worth:
                 worth, shares, best, is_better = gain, (a, b), (f, low, high, keep), True

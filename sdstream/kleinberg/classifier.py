@@ -9,7 +9,7 @@ from sdstream.base import Classes, Estimator
 from sdstream.batches import Floats, read_batch, read_labels, read_weights
 from sdstream.errors import InputError
 from sdstream.kleinberg.collection import Collection, Recipe
-from sdstream.kleinberg.learner import COUNT, KEEP, SHARPEN, observe
+from sdstream.kleinberg.learner import COMPARE, COUNT, KEEP, SHARPEN, observe
 from sdstream.native.rng import check_seed, seeded
 from sdstream.rectangles.index import MOST_TESTS
 from sdstream.rectangles.job import RUNNING
@@ -18,8 +18,8 @@ from sdstream.settings import one_of, real, whole
 from sdstream.weights import FLOOR
 
 MOST_RECTANGLES = 32_768
-FEW_CLASSES = 3  # up to this many, the mean of a class's Ys does better than the least
 
+_LEARN = KEEP | COUNT | COMPARE | SHARPEN
 _NO_CLASSES, _NO_WEIGHTS = np.empty(0, np.int32), np.empty(0)
 
 
@@ -48,7 +48,7 @@ class KleinbergClassifier(Estimator):
         Each test is the best of this many random ones.
     combine
         `"mean"` is the paper's k. `"least"` takes a class's worst Y, which needs no neutrality.
-        By default the mean is used for up to three classes, and the least for more.
+        By default the mean is used, unless the least has lately been right on 1% more rows.
     form
         `"X"`, or `"U"` for the paper's type-U form: the share of a pair's rectangles that cover a
         row, against the share expected half-way between the two classes.
@@ -94,7 +94,7 @@ class KleinbergClassifier(Estimator):
         self.form = one_of("form", form, ("X", "U"))
         self.seed = check_seed(seed)
         self.background = one_of("background", background, (True, False))
-        recipe = Recipe(self.n_rectangles, self.enrichment, self.depth, self.tries, form == "U")
+        recipe = Recipe(self.n_rectangles, self.enrichment, self.depth, self.tries, self.combine, form == "U")
         self._collection = Collection(recipe, int(seeded(seed)[0]))
         self._named = 0  # columns that have held a feature
 
@@ -112,7 +112,6 @@ class KleinbergClassifier(Estimator):
         classes, weights = numbers[labels.codes][kept], weights[kept]
         weights = np.maximum(weights / weights.mean(), FLOOR)
         collection = Collection(self._collection.recipe, int(seeded(self.seed)[0]))
-        collection.learner.by_least = self._by_least(len(census.classes))
         collection.fit(census._encode(batch, remember=True)[kept], classes, weights)
         with self._lock:
             vars(self).update(vars(census), _lock=self._lock, _collection=collection)
@@ -125,9 +124,6 @@ class KleinbergClassifier(Estimator):
             self._answer(x)
             return dict(zip(self.classes, self._collection.learner.scores.tolist(), strict=True))
 
-    def _by_least(self, n_classes: int) -> int:
-        return int(self.combine == "least" if self.combine else n_classes > FEW_CLASSES)
-
     def _reshape(self, width: int, n_classes: int, renamed: list[int]) -> None:
         collection, model = self._collection, self._collection.learner
         cleared = [slot for slot in renamed if slot < self._named]
@@ -139,7 +135,6 @@ class KleinbergClassifier(Estimator):
             if is_recut:
                 collection.lay_out(width, cleared)
             collection.make_room(n_classes)
-            model.by_least = self._by_least(n_classes)
             collection.start_round()
         if renamed:
             collection.next_recut = min(collection.next_recut, self.rows_learned + max(64, width))
@@ -147,14 +142,14 @@ class KleinbergClassifier(Estimator):
     def _learn(self, cells: Floats, classes: Classes, weights: Floats, out: Floats) -> None:
         collection, model = self._collection, self._collection.learner
         while (n := collection.round_end - model.ring.rows) <= len(cells):
-            observe(model.address, cells[:n], classes[:n], weights[:n], out[:n], KEEP | COUNT | SHARPEN)
+            observe(model.address, cells[:n], classes[:n], weights[:n], out[:n], _LEARN)
             cells, classes, weights, out = cells[n:], classes[n:], weights[n:], out[n:]
             collection.end_round()
             if model.ring.rows >= collection.next_recut:
                 collection.lay_out(self._columns.width, [])
                 collection.make_room(len(model.priors))
             collection.start_round()
-        observe(model.address, cells, classes, weights, out, KEEP | COUNT | SHARPEN)
+        observe(model.address, cells, classes, weights, out, _LEARN)
 
     def _predict(self, cells: Floats, out: Floats) -> None:
         observe(self._collection.learner.address, cells, _NO_CLASSES, _NO_WEIGHTS, out, 0)
@@ -167,7 +162,8 @@ class KleinbergClassifier(Estimator):
     def describe(self) -> dict[str, Any]:
         live, grown = self._collection.n_live, int(self._collection.born.max())
         counts = {"rectangles": live, "rectangles_grown": grown, "rectangles_retired": grown - live}
-        return super().describe() | counts
+        combine = "least" if self._collection.learner.by_least else "mean"
+        return super().describe() | counts | {"combine": combine}
 
     def _held_cells(self) -> Iterable[Floats]:
         model = self._collection.learner

@@ -13,7 +13,7 @@ from sdstream.batches import Floats
 from sdstream.kleinberg import plan
 from sdstream.kleinberg.admit import PLANES, Job, work
 from sdstream.kleinberg.discriminant import VACANT, make_discriminant, make_sums
-from sdstream.kleinberg.learner import COUNT, KEEP, SHARPEN, Learner, observe
+from sdstream.kleinberg.learner import COMPARE, COUNT, KEEP, SHARPEN, Learner, observe
 from sdstream.kleinberg.shim import rebin
 from sdstream.native.floats import padded
 from sdstream.native.state import F8, I4, I8, I4x2, aligned, enlarged
@@ -24,8 +24,9 @@ from sdstream.rectangles.job import IDLE, POSTED
 from sdstream.rectangles.ring import Ring
 from sdstream.rectangles.sample import make_sample
 
-K = dict(focus=4.0, power=0.5, ring=32768, mass=1024, round=256, pace=0.5, recent=0.5, sweep=128)
+K = dict(focus=4.0, power=0.25, caution=1.0, ring=32768, mass=1024, round=256, pace=0.5, recent=0.5, sweep=128)
 RECUT_ROWS = 4_096
+CLEAR_LEAD = 0.01  # in accuracy, for which the paper's mean is given up
 PRIOR_FADE = 0.9999  # per row
 
 _NO_ROWS = np.empty((0, 0))
@@ -38,6 +39,7 @@ class Recipe:
     enrichment: float
     depth: int
     tries: int
+    combine: str | None
     is_type_u: bool
 
 
@@ -55,8 +57,8 @@ class Collection:
             sharpness=1.0,
         )
         self.job = Job(status=np.zeros(1, np.int64), ring=self.learner.ring, sums=make_sums(n))
-        self.job.enrichment, self.job.depth = recipe.enrichment, recipe.depth
-        self.job.tries, self.job.focus, self.job.power = recipe.tries, K["focus"], K["power"]
+        self.job.enrichment = recipe.enrichment
+        self.job.depth, self.job.tries = recipe.depth, recipe.tries
         self.rates = np.zeros((n, 2))  # as of the last install
         self.born = np.zeros(n, np.int64)  # each slot's rectangle, by serial number from 1
         self.visits = np.zeros((0, 0), np.int64)  # the last job that looked at each pair
@@ -87,13 +89,14 @@ class Collection:
         model, job = self.learner, self.job
         model.masses, model.priors = (enlarged(a, (n_classes,)) for a in (model.masses, model.priors))
         self.visits = enlarged(self.visits, (n_classes, n_classes))
-        model.scores, model.p = np.zeros((2, n_classes))
+        model.scores, model.other_scores, model.p = np.zeros((3, n_classes))
         width, n_slots = len(model.bins.numbers), 64 * model.index.shape[1]
         model.row = binned_rows(1, width)
         model.cover, job.cover = make_cover(n_slots, width), make_cover(n_slots, width)
         size = plan.SAMPLE + BLOCK  # a class's last vector may reach past the sample
         job.bins, job.sample = model.bins, make_sample(size, model.bins, n_classes)
-        job.sketch, job.needs = make_sketch(size, width), np.zeros(size)
+        job.sketch = make_sketch(size, width)
+        job.needs, job.levels = aligned(size, np.float32), aligned(size, np.uint8)
         job.planes = aligned((2, PLANES + 1, size // 64), np.uint64)
         job.new = aligned(model.index.shape, np.uint64)
         model.discriminant = make_discriminant(model.pairs, self.rates, self.recipe.is_type_u)
@@ -149,7 +152,9 @@ class Collection:
                 model.hits[:], model.masses[:] = 0, 0
                 observe(model.address, cells, classes, weights, _NO_ROWS, COUNT)
                 self._refresh()
-        observe(model.address, cells, classes, weights, _NO_ROWS, SHARPEN)
+        for what in COMPARE, SHARPEN:
+            observe(model.address, cells, classes, weights, _NO_ROWS, what)
+            self._refresh()
         self.start_round()
 
     def _has_unvisited(self, since: int) -> bool:
@@ -184,7 +189,8 @@ class Collection:
         job.discriminant = make_discriminant(staying, self.rates, self.recipe.is_type_u)
         job.old, job.fresh = model.index, aligned(model.index.shape[1], np.uint64)
         job.rng = rng.integers(2**64, size=1, dtype=np.uint64)
-        job.margins, job.norms = np.zeros((len(drawn), plan.SAMPLE)), np.zeros((len(drawn),) * 2)
+        job.margins = aligned((len(drawn), plan.SAMPLE), np.float32)
+        job.norms = np.zeros((len(drawn),) * 2)
         job.found, job.rates = np.zeros_like(job.slots), np.zeros((len(job.slots), 2))
         job.n_new = 0
         job.status[0] = POSTED
@@ -211,3 +217,5 @@ class Collection:
         np.divide(model.hits, masses, out=self.rates, where=masses > 0)
         model.pairs[abs(self.rates[:, 0] - self.rates[:, 1]) < self.recipe.enrichment] = VACANT
         model.discriminant = make_discriminant(model.pairs, self.rates, self.recipe.is_type_u)
+        combine = self.recipe.combine
+        model.by_least = int(combine == "least" if combine else model.least_lead > CLEAR_LEAD)

@@ -5,14 +5,15 @@ import math
 import numpy as np
 
 from sdstream.kleinberg.discriminant import Discriminant, class_scores, pair_scores
-from sdstream.native.jit import kernel, tight
+from sdstream.native.jit import inline, kernel, tight
 from sdstream.native.state import F8, I4, F8x2, I4x2, State, U1x2, U8x2, opened
 from sdstream.rectangles.bins import Bins, bin_row
 from sdstream.rectangles.index import Cover, find_cover
 from sdstream.rectangles.ring import Ring, slot_of
 
 SHARPEST = 20.0
-KEEP, COUNT, SHARPEN = 1, 2, 4  # what `observe` does with a row
+MEMORY = 2_000  # rows, for the sharpness and for the way of combining
+KEEP, COUNT, COMPARE, SHARPEN = 1, 2, 4, 8  # what `observe` does with a row
 
 
 class Learner(State):
@@ -21,6 +22,7 @@ class Learner(State):
     ring: Ring
     discriminant: Discriminant
     by_least: int
+    least_lead: float  # how much more often the least Y has lately been right than the mean
     # Per slot: its pair of classes, and the weight of each that it has covered.
     pairs: I4x2
     hits: F8x2
@@ -35,6 +37,7 @@ class Learner(State):
     cover: Cover
     sums: F8
     scores: F8
+    other_scores: F8  # by the way of combining that is not in use
     p: F8
 
 
@@ -62,9 +65,25 @@ def _sharpen(model: Learner, y: int, weight: float) -> None:
     for c in range(len(model.p)):
         mean += model.p[c] * model.scores[c]
         square += model.p[c] * model.scores[c] ** 2
-    model.curvature = 0.9995 * model.curvature + weight * max(square - mean * mean, 0.0)
+    model.curvature += weight * max(square - mean * mean, 0.0) - model.curvature / MEMORY
     step = weight * (model.scores[y] - mean) / (model.curvature + 1)
     model.sharpness = min(max(model.sharpness + min(max(step, -0.5), 0.5), 0.0), SHARPEST)
+
+
+@inline
+def _is_best(scores: F8, y: int) -> int:
+    rivals = 0
+    for score in scores:
+        rivals += score >= scores[y]
+    return int(rivals == 1)
+
+
+@tight
+def _compare(model: Learner, y: int) -> None:
+    class_scores(model.discriminant, model.sums, model.by_least == 0, model.other_scores)
+    lead = _is_best(model.scores, y) - _is_best(model.other_scores, y)
+    rate = 1 / min(max(model.ring.rows, 64), MEMORY)
+    model.least_lead += rate * ((lead if model.by_least else -lead) - model.least_lead)
 
 
 @kernel
@@ -79,6 +98,8 @@ def observe(address: int, cells: F8x2, classes: I4, weights: F8, out: F8x2, what
         if not what:
             continue
         y, weight = np.int64(classes[i]), weights[i]
+        if what & COMPARE:
+            _compare(model, y)
         if what & SHARPEN:
             _sharpen(model, y, weight)
         if what & COUNT:
