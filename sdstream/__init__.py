@@ -10,7 +10,6 @@ from sdstream.errors import InputError, LimitError, ModelFileError
 from sdstream.kinds import KINDS, create, load, loads, warm_up
 
 if TYPE_CHECKING:
-    from sdstream.kleinberg.classifier import KleinbergClassifier
     from sdstream.devroye.knn import KNNClassifier
     from sdstream.devroye.partition import PartitionClassifier
     from sdstream.devroye.parzen import KernelClassifier
@@ -24,7 +23,6 @@ __all__ = [
     "KINDS",
     "InputError",
     "KNNClassifier",
-    "KleinbergClassifier",
     "KernelClassifier",
     "LimitError",
     "ModelFileError",
