@@ -5,7 +5,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any, Protocol
 
 import pyarrow as pa
@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from sdstream.errors import InputError
+from sdstream_cli.files.ordering import spool, spooled
 from sdstream_cli.files.storage import Storage
 
 CHUNK_CELLS = 2**20
@@ -27,7 +28,10 @@ Wanted = Callable[[str], bool]
 
 class Format(Protocol):
     def tables(self, wanted: Wanted) -> Iterator[pa.Table]:
-        """The wanted columns of every row, a bounded number of cells at a time."""
+        """The wanted columns of every row, a bounded number of cells at a time.
+
+        The first pass runs to the end, and wants every column that a later one does.
+        """
 
     def place(self, row: int) -> str:
         """Where a user finds the row with this index. May read the file again."""
@@ -188,6 +192,17 @@ class JsonLines:
         self._storage = storage
 
     def tables(self, wanted: Wanted) -> Iterator[pa.Table]:
+        # Parsing is slow, so later passes read what the first one kept.
+        kept = self._storage.scratch / "parsed"
+        if kept.exists():
+            for table in spooled(kept):
+                yield table.select([name for name in table.column_names if not name or wanted(name)])
+        else:
+            for table in self._parse(wanted):
+                spool(table, kept)
+                yield table
+
+    def _parse(self, wanted: Wanted) -> Iterator[pa.Table]:
         decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).decode
         rows: list[dict[str, Any]] = []
         numbers: list[int] = []
@@ -216,11 +231,11 @@ def _json_table(rows: list[dict[str, Any]], lines: Sequence[int], keys: Iterable
     # The unnamed column keeps the number of rows when none of them has a wanted key.
     columns = {"": pa.nulls(len(rows), pa.string())}
     for key in keys:
-        cells = [row.get(key) for row in rows]
+        cells = list(map(dict.get, rows, repeat(key)))
         try:
             columns[key] = pa.array(cells, pa.string())
         except (pa.ArrowException, UnicodeError):
-            columns[key] = pa.array(map(_json_text, cells, [key] * len(cells), lines), pa.string())
+            columns[key] = pa.array(map(_json_text, cells, repeat(key), lines), pa.string())
     return pa.table(columns)
 
 

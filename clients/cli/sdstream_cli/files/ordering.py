@@ -26,16 +26,22 @@ def reordered(
         own, ranks = ranks[: len(table)], ranks[len(table) :]
         ranked, buckets = table.append_column(RANK, pa.array(own)), own // bucket_rows
         for bucket in np.unique(buckets):
-            # One Arrow stream a piece, since pieces of JSON may differ in their columns.
-            with paths[bucket].open("ab") as file, pa.ipc.new_stream(file, ranked.schema) as stream:
-                stream.write(ranked.filter(buckets == bucket))
+            spool(ranked.filter(buckets == bucket), paths[bucket])
     for path in paths:
-        pieces = []
-        with pa.OSFile(bytes(path)) as file:
-            while file.tell() < file.size():
-                pieces.append(pa.ipc.open_stream(file).read_all())
+        yield joined(list(spooled(path))).sort_by(RANK).drop_columns(RANK)
         path.unlink()
-        yield joined(pieces).sort_by(RANK).drop_columns(RANK)
+
+
+def spool(table: pa.Table, path: Path) -> None:
+    """Add a table to a file, as an Arrow stream of its own: tables of JSON differ in columns."""
+    with path.open("ab") as file, pa.ipc.new_stream(file, table.schema) as stream:
+        stream.write(table)
+
+
+def spooled(path: Path) -> Iterator[pa.Table]:
+    with pa.OSFile(bytes(path)) as file:
+        while file.tell() < file.size():
+            yield pa.ipc.open_stream(file).read_all()
 
 
 def joined(tables: list[pa.Table]) -> pa.Table:

@@ -20,7 +20,7 @@ class Storage:
     """The bytes of one input. What Arrow cannot open directly is first copied to `scratch`."""
 
     def __init__(self, path: str, encoding: str | None, scratch: Path) -> None:
-        self._scratch = scratch
+        self.scratch = scratch
         self.path = Path(path)
         if path == "-":
             self._copy(sys.stdin.buffer, "piped")
@@ -50,9 +50,9 @@ class Storage:
             return bool(re.match(magic, file.read(8)))
 
     def _copy(self, stream: BinaryIO | Any, name: str) -> None:
-        with (self._scratch / name).open("wb") as copy:
+        with (self.scratch / name).open("wb") as copy:
             shutil.copyfileobj(stream, copy)
-        self.path = self._scratch / name
+        self.path = self.scratch / name
 
     def _unzip(self) -> None:
         with zipfile.ZipFile(self.path) as archive:
