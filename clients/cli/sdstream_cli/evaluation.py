@@ -4,15 +4,17 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sdstream.base import Estimator
 from sdstream.batches import Coded, Floats
 from sdstream.rows import Label
 from sdstream.scores import Baselines, Counts, Scoreboard
 from sdstream_cli.files.datafile import Chunk
+
+if TYPE_CHECKING:
+    from sdstream.base import Estimator
 
 CURVE_POINTS = 100
 
@@ -28,7 +30,7 @@ class Delay:
 class Trial:
     """One model's run through a file of `n_rows` rows."""
 
-    def __init__(self, name: str, model: Estimator, delay: Delay, n_rows: int) -> None:
+    def __init__(self, name: str, model: "Estimator", delay: Delay, n_rows: int) -> None:
         self.name, self.model = name, model
         self.seconds = 0.0
         self._delay = delay

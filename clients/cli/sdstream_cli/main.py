@@ -1,5 +1,7 @@
 """The `sdstream` command: a table of subcommands, and how their failures reach the user."""
 
+import atexit
+import gc
 import importlib
 from typing import Any
 
@@ -54,3 +56,5 @@ class LazyGroup(click.Group):
 @click.version_option(package_name="sdstream")
 def main() -> None:
     """A classifier that keeps learning while it serves."""
+    # Collecting numba's and Arrow's objects at exit takes longer than many a command.
+    atexit.register(gc.freeze)

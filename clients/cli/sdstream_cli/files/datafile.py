@@ -160,9 +160,8 @@ class DataFile:
                 used = labels.codes >= 0
             for name, column in zip(table.column_names, table.columns, strict=True):
                 if column.type == pa.string():
-                    lengths = pc.binary_length(column)
-                    if (pc.max(lengths).as_py() or 0) > MAX_TEXT:
-                        too_long = pc.greater(lengths, MAX_TEXT)
+                    if column.nbytes - 4 * len(column) > MAX_TEXT:  # the text, without its offsets
+                        too_long = pc.greater(pc.binary_length(column), MAX_TEXT).fill_null(False)
                         self._refuse(too_long, self.rows, name, f"is over {MAX_TEXT:,} bytes long")
                     if fold(name) not in codes:
                         survey.see(name, column.chunk(0), self.rows)
@@ -218,7 +217,7 @@ class DataFile:
             self._order = np.concatenate(keys).argsort(kind="stable")
 
     def _refuse(self, faulty: pa.Array, first_row: int, name: str, cause: str) -> None:
-        if (row := pc.index(pa.array(faulty), True).as_py()) >= 0:
+        for row in np.flatnonzero(faulty)[:1].tolist():
             raise InputError(f"{self._format.place(first_row + row)}: {name!r} {cause}")
 
     def _numbers(self, table: pa.Table, name: str) -> Floats:
