@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import os
 import secrets
 import time
 from collections.abc import Callable
@@ -163,7 +162,7 @@ async def _park(estimator: Estimator) -> int:
     patience = time.perf_counter() + 2 * SLICE_SECONDS
     while not (room := estimator.room()):
         if time.perf_counter() < patience:
-            os.sched_yield()
+            time.sleep(SLICE_SECONDS / 20)
             await breathe()
         else:
             await asyncio.sleep(SLICE_SECONDS)

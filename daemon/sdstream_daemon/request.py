@@ -3,7 +3,7 @@
 import itertools
 import reprlib
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeGuard
 
 import msgpack
 
@@ -14,7 +14,7 @@ MAX_CLIENT_BYTES = 64
 MAX_CONTAINERS = 250_000  # one byte on the wire can become seventy in memory
 
 
-def _is_seq(value: object) -> bool:
+def _is_seq(value: object) -> TypeGuard[int]:
     return type(value) is int and 0 <= value < 2**63
 
 
@@ -62,17 +62,19 @@ class Request:
             raise VersionError(
                 f"this daemon speaks protocol {wire.VERSION}, not {reprlib.repr(version)}"
             )
+        seq, op, name, client, after = map(get, ("seq", "op", "model", "client", "after"))
+        if not _is_seq(seq):
+            raise BadRequestError("'seq' must be an integer from 0 to 2^63 - 1")
+        if type(op) is not str:
+            raise BadRequestError("'op' must be the name of an operation")
+        if client is not None and (type(client) is not bytes or len(client) > MAX_CLIENT_BYTES):
+            raise BadRequestError(f"'client' must be a bin of at most {MAX_CLIENT_BYTES} bytes")
+        if after is not None and not (client and _is_seq(after)):
+            raise BadRequestError("'after' must be the 'seq' of a write by the same 'client'")
         self.fields: wire.Message = fields
         self.data = data
-        self.seq: int = get("seq", -1)
-        self.after: int | None = get("after")
-        self.op: str = wire.field(fields, "op", str)
-        self.client: bytes = wire.field(fields, "client", bytes, b"")
-        name = get("model")
+        self.seq: int = seq
+        self.op = op
         self.model = wire.DEFAULT_MODEL if name is None else wire.read_model_name(name)
-        if not _is_seq(self.seq):
-            raise BadRequestError("'seq' must be an integer from 0 to 2^63 - 1")
-        if len(self.client) > MAX_CLIENT_BYTES:
-            raise BadRequestError(f"'client' must be at most {MAX_CLIENT_BYTES} bytes")
-        if self.after is not None and not (self.client and _is_seq(self.after)):
-            raise BadRequestError("'after' must be the 'seq' of a write by the same 'client'")
+        self.client = client or b""
+        self.after: int | None = after

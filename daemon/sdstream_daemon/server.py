@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import zmq
+import zmq.backend
 
 from sdstream_client import errors, wire
 from sdstream_daemon.commands import Command
@@ -24,6 +25,7 @@ MAX_MESSAGE_LENGTH = 2000  # of an error's text, which may quote the request
 
 _NOW = int(zmq.NOBLOCK)
 _MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
+_send_frame = zmq.backend.Socket.send  # the method without its Python wrapper
 
 Socket = zmq.Socket[bytes]
 Address = tuple[Socket, bytes]
@@ -207,9 +209,9 @@ class Server:
     def _send(self, address: Address, reply: bytes) -> None:
         """A ROUTER drops what a peer has no room for, so this never waits."""
         socket, identity = address
-        socket.send(identity, _MORE)
+        _send_frame(socket, identity, _MORE)
         if len(reply) < LARGE_REPLY:
-            socket.send(reply, _NOW)
+            _send_frame(socket, reply, _NOW)
         else:
             tracker = socket.send(reply, _NOW, copy=False, track=True)
             self._peers.setdefault(address, Peer()).unread.append((tracker, len(reply)))
