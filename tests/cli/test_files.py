@@ -141,6 +141,9 @@ REFUSED = {
     "no row has a label": "a,y\n1,\n",
     "sorted by its target.*--shuffle": "a,y\n" + "1,p\n" * 20 + "1,q\n" * 20,
     "line 3: 'a' is over 65,536 bytes": "a,y\n1,p\n" + "x" * 70_000 + ",q\n",
+    "line 101 is over 1,048,576 bytes": "a,y\n" + "1,p\n" * 99 + "x" * 3_000_000,
+    "line 2 has 2 fields": "y\n1,5\n2,5\n",
+    "no column left": "y\np\n",
     "line 2 is not one JSON object": '{"y": 1}\n{"y": 2,}\n',
     "line 2: 'a' is not a number or text": '{"y": 1}\n{"y": 2, "a": [1]}\n',
     "is one JSON array": json.dumps(RECORDS, indent=1),
@@ -161,7 +164,7 @@ def test_options_settle_what_the_file_does_not(read):
     assert read("a;y\n1,234;p\n", decimal=",") == [({"a": 1.234}, "p")]
     assert read("a;y\n1,234;p\n", decimal=".") == [({"a": 1234}, "p")]
     assert read("a,y\n02/01/1970,p\n", date_format="%d/%m/%Y") == [({"a": 86400}, "p")]
-    assert read('{"y": 2, "a": [1]}\n', ignore=("A",)) == [({}, 2)]
+    assert read('{"y": 2, "b": true, "a": [1]}\n', ignore=("A",)) == [({"b": 1}, 2)]
 
 
 def test_one_column_settles_the_spelling_of_another(read):
@@ -202,6 +205,12 @@ def test_labels_take_their_natural_type_or_that_of_the_models_class(read):
     assert repr([y for _, y in read(text, classes=["1", "False"])][::3]) == "['1', 'False']"
 
 
+def test_a_label_in_other_capitals_is_the_models_class_unless_the_file_has_both(read, capsys):
+    assert read("a,y\n1,Spam\n", classes=["spam"]) == [({"a": 1}, "spam")]
+    assert [y for _, y in read("a,y\n1,CO\n1,Co\n", classes=["Co"])] == ["CO", "Co"]
+    assert "different classes: CO, Co" in capsys.readouterr().err
+
+
 def test_rows_without_a_label_are_counted_and_reported(read, capsys):
     assert read("a,y\n1,p\n2,\n3,NA\n4,q\n") == [({"a": 1}, "p"), ({"a": 4}, "q")]
     assert "no label: 2" in capsys.readouterr().err
@@ -237,6 +246,7 @@ def test_rows_are_ordered_or_shuffled_through_files(read, monkeypatch, line):
         ({"time": "a"}, "line 3: 'a' goes back in time"),
         ({"order_by": "b"}, "line 3: 'b' is not a number or date"),
         ({"id": "b"}, "line 3: 'b' is empty"),
+        ({"date_format": "%d/%m/%Y"}, "no column that starts with a date"),
         ({"order_by": "y"}, "in the order of its target"),
         ({"ignore": ("c",)}, "no column 'c'; its columns are 'a', 'b', 'y'"),
     ],

@@ -45,6 +45,8 @@ def test_a_column_cannot_change_its_meaning_or_go_missing_unnoticed(run, client,
     run(LEARN)
     assert "without --categorical" in run(f"{LEARN} --categorical shop", code=2).stderr
     assert "taken as missing: 'shop'" in run("predict -", input="amount\n5\n").stderr
+    twins = run("predict -", input="amount,AMOUNT,shop\n900,1,2\n")
+    assert twins.stdout == run("predict -", input="amount,shop\n900,2\n").stdout
     assert "none of the features" in run("predict -", code=2, input="cost\n5\n").stderr
 
 

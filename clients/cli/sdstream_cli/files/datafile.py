@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +71,7 @@ class DataFile:
         self._options, self._scratch = options, scratch
         self._known = set(features)
         self._by_fold = {fold(name): name for name in features}
+        self._unused = {""}
         self._remarked: set[str] = set()
         self._spellings: dict[str, Spelling] = {}
         self._order: NDArray[np.intp] | None = None
@@ -103,7 +104,7 @@ class DataFile:
         return {"categorical": codes} if codes else {}
 
     def ignore(self, names: Iterable[str]) -> None:
-        self._options = replace(self._options, ignore=(*self._options.ignore, *names))
+        self._unused.update(names)
 
     def chunks(self, skip: int = 0) -> Iterator[Chunk]:
         """The rows after the first `skip`. Each chunk is read while the last one is being used."""
@@ -176,8 +177,9 @@ class DataFile:
         if options.target:
             if not self.rows:
                 raise InputError("has no rows")
-            by_target = fold(options.order_by or "") == fold(options.target)
-            if by_target:
+            if options.features and not self.features:
+                raise InputError("has no column left to use as a feature")
+            if fold(options.order_by or "") == fold(options.target):
                 raise InputError("cannot be learned in the order of its target")
             self.target.check(options.features and not (options.shuffle or options.order_by))
             self.unlabelled = self.rows - self.target.counts.total()
@@ -186,6 +188,8 @@ class DataFile:
         self.rows -= self.unlabelled
         if self.unlabelled:
             note(f"{self.name}: rows left out for having no label: {self.unlabelled:,}")
+        for typed, known in self.target.adopt_spellings().items():
+            note(f"{self.name}: label {typed!r} is read as the model's class {known!r}")
         if lookalikes := self.target.lookalikes():
             note(f"{self.name}: these count as different classes: {', '.join(lookalikes)}")
 
@@ -227,7 +231,7 @@ class DataFile:
     def _features(self, columns: Iterable[str]) -> dict[str, str]:
         options = self._options
         roles = filter(None, (options.target, options.id, options.weight))
-        unused = {"", *(_find(name, self.columns) for name in roles)}
+        unused = {*self._unused, *(_find(name, self.columns) for name in roles)}
         ignored = set(map(fold, options.ignore))
         features = {}
         for name in columns:
@@ -250,7 +254,8 @@ class DataFile:
         if name in self._remarked or fold(name) in map(fold, self._options.categorical):
             return
         if np.isnan(numbers).mean() < 0.5:
-            remark = "has text among its numbers"
+            hint = " (--categorical if all are codes)" if words[0].isdigit() else ""
+            remark = f"has text among its numbers{hint}"
         elif len(words) > max(MANY_ROWS, len(numbers) / 2):
             remark = "has other text in most rows (--ignore it if these are ids)"
         else:

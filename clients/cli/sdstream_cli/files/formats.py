@@ -5,6 +5,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice, repeat
 from typing import Any, Protocol
 
@@ -18,7 +19,7 @@ from sdstream_cli.files.storage import Storage
 
 CHUNK_CELLS = 2**20
 CHUNK_ROWS = 2**14
-BLOCK_BYTES = 2**19  # also the longest line of a CSV file
+BLOCK_BYTES = 2**20  # also the longest line
 HEAD_LINES = 50
 SEPARATORS = ",;\t|"
 UNDECODABLE = re.compile("[\0\udc80-\udcff]")
@@ -61,7 +62,9 @@ def chunk_rows(columns: int) -> int:
 
 def _decoded(storage: Storage) -> Iterator[str]:
     with storage.text() as text:
-        for number, line in enumerate(text, 1):
+        for number, line in enumerate(iter(lambda: text.readline(BLOCK_BYTES), ""), 1):
+            if len(line) == BLOCK_BYTES:
+                raise InputError(f"line {number} is over {BLOCK_BYTES:,} bytes long")
             if (not line.isascii() or (number == 1 and "\0" in line)) and UNDECODABLE.search(line):
                 raise InputError(
                     f"line {number} is not UTF-8 text; "
@@ -85,6 +88,7 @@ class Csv:
         width = _regularity(head, self._separator)[1]
         filled = [r for r in records if 2 * sum(bool(cell.strip()) for cell in r[2]) > width]
         named = [r for r in filled if known_names.intersection(map(fold, r[2]))]
+        named += [r for r in records if r[2] and known_names.issuperset(map(fold, r[2]))]
         first_line, self._header_end, header = (named or filled or records)[0]
         self._names = [name.strip() for name in header]
         for name, count in Counter(filter(None, self._names)).items():
@@ -171,7 +175,9 @@ class Csv:
 def _regularity(lines: list[str], separator: str) -> tuple[int, int]:
     """How many of the lines split into their commonest number of fields, and that number."""
     rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    widths = Counter(len(row) for row in rows if len(row) > 1)
+    widths: Counter[int] = Counter()
+    with suppress(csv.Error):  # an open quote, which is reported later with its line
+        widths.update(len(row) for row in rows if len(row) > 1)
     return max(((count, width) for width, count in widths.items()), default=(0, 1))
 
 
@@ -196,7 +202,9 @@ class JsonLines:
         kept = self._storage.scratch / "parsed"
         if kept.exists():
             for table in spooled(kept):
-                yield table.select([name for name in table.column_names if not name or wanted(name)])
+                yield table.select(
+                    [name for name in table.column_names if not name or wanted(name)]
+                )
         else:
             for table in self._parse(wanted):
                 spool(table, kept)

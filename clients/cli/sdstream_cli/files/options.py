@@ -37,6 +37,12 @@ class FileOptions:
         return [name for name in named if name]
 
 
+def _name(ctx: click.Context, param: click.Parameter, name: str | None) -> str | None:
+    if name is not None and not name.strip():
+        raise click.BadParameter("a column's name cannot be empty")
+    return name
+
+
 def _names(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(name.strip() for value in values for name in value.split(",") if name.strip())
 
@@ -49,7 +55,7 @@ def _encoding(ctx: click.Context, param: click.Parameter, name: str | None) -> s
         raise click.BadParameter(str(error)) from error
 
 
-_column = functools.partial(click.option, metavar="COLUMN")
+_column = functools.partial(click.option, metavar="COLUMN", callback=_name)
 _columns = functools.partial(click.option, metavar="COLUMNS", multiple=True, callback=_names)
 
 OPTIONS = {

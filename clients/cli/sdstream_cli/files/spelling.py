@@ -80,6 +80,8 @@ class Survey:
             self._formats[name][pattern] += len(dates) - dates.null_count
 
     def conclude(self, place: Callable[[int], str]) -> dict[str, Spelling]:
+        if self._date_format and not any(self._formats.values()):
+            raise InputError(f"has no column that starts with a date like {self._date_format!r}")
         return {
             name: Spelling(self._decimal_of(name, place), self._date_format_of(name, place))
             for name in self._firsts

@@ -82,6 +82,19 @@ class Target:
                 f"{self._last!r} exists; give --shuffle, or --order-by a column of times"
             )
 
+    def adopt_spellings(self) -> dict[str, str]:
+        """Read `Spam` as the model's `spam`, unless the file itself tells the two apart."""
+        unused = {c.casefold(): c for c in self._known if c not in self.counts and len(c) > 1}
+        adopted = {
+            label: unused[label.casefold()]
+            for label in self.counts
+            if isinstance(label, str) and label not in self._known and label.casefold() in unused
+        }
+        for typed, known in adopted.items():
+            self._known[typed] = self._known[known]
+            self.counts[self._known[known]] += self.counts.pop(typed)
+        return adopted
+
     def lookalikes(self) -> list[str]:
         """Classes that differ from another only in letter case."""
         texts = {label for label in (*self.counts, *self._known.values()) if isinstance(label, str)}
