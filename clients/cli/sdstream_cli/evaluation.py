@@ -91,7 +91,7 @@ class Trial:
         """The model's and the baselines' answers, knowing only the labels that have arrived."""
         rows = np.arange(len(chunk))
         if chunk.times is None:
-            now: Floats = rows + float(self._rows)
+            now: Floats = rows.astype(np.float64) + self._rows
             wait = self._delay.rows + 1.0
         else:
             now, wait = chunk.times, self._delay.seconds

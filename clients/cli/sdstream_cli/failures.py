@@ -35,8 +35,8 @@ def explained() -> Iterator[None]:
     """Raise a `Failure` for every error that is not a fault in sdstream."""
     try:
         yield
-    except BrokenPipeError:
-        raise  # click ends quietly when the reader of a pipe has gone
+    except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+        raise  # click's to handle; it ends quietly when the reader of a pipe has gone
     except KeyboardInterrupt as interrupt:
         raise Failure("interrupted", INTERRUPTED) from interrupt
     except Exception as error:
