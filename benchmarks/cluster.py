@@ -1,0 +1,119 @@
+"""Rewrites the figures of docs/cluster.md: python -m benchmarks.cluster FOLDER_OF_STREAMS [PART...]
+
+The parts that start Ray run again inside a network namespace that has only loopback.
+"""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import click
+import numpy as np
+
+import sdstream
+from benchmarks.capacity import capacity
+from benchmarks.pages import machine, markdown_table, rewrite
+from benchmarks.serving import load
+from sdstream_cli import training
+from sdstream_cli.files.options import FileOptions
+from tests.cluster.faults import Serving, survive
+from tests.ray_nodes import ROOT, Nodes, is_isolated, isolated
+
+COPIES = 2
+DRIFT_STREAMS = {"covtype_shuffled": "none", "sine": "sudden", "rbf": "steady", "elec2": "real"}
+DRIFT_SHARDS = (4, 16)
+TRAINED, AHEAD = 35_000, 2_000
+
+
+def faults(nodes: Nodes, scratch: Path) -> str:
+    serving = Serving(nodes, scratch)
+    serving.start()
+    rows, waits = survive(serving)
+    nodes.run("cluster", "stop")
+    lines = [[name, f"{w:.1f} s", f"{p * 1000:,.0f} ms"] for name, (w, p) in waits.items()]
+    header = ["Killed", "Longest wait for a write", "Longest wait for a prediction"]
+    return (
+        f"{markdown_table(header, lines)}\n\nNo call failed. Each of the {rows:,} acknowledged rows "
+        "was there once: writers and replicas\nanswered exactly as models fed the same rows in one "
+        f"process. Measured on {machine()}."
+    )
+
+
+def backfill(nodes: Nodes, folder: Path, scratch: Path) -> str:
+    files = [shutil.copy(folder / "covtype.csv.gz", scratch / f"{n}.csv.gz") for n in range(COPIES)]
+    (scratch / "tiny.csv").write_text("a,label\n1,x\n")
+    common = ["--target=label", f"--output={scratch / 'model'}", "--set=background=false", "--json"]
+    here = [sys.executable, "-m", "sdstream_cli", "train", *files, *common]
+    alone = json.loads(subprocess.run(here, check=True, stdout=subprocess.PIPE).stdout)
+    fixed = json.loads(nodes.run("train", scratch / "tiny.csv", *common))["seconds"]
+    runs = {"One process": alone} | {
+        name: json.loads(nodes.run("train", *files, *common, f"--shards={n}"))
+        for n, name in ((1, "Ray, 1 worker"), (2, "Ray, 2 workers"))
+    }
+    lines = []
+    for name, run in runs.items():
+        assert run["rows"] == alone["rows"]
+        rate, per_core = run["rows"] / run["seconds"], 1 / run["seconds"] / run["shards"]
+        share = per_core * alone["seconds"]
+        lines.append([name, f"{run['seconds']:.1f}", f"{rate:,.0f}", f"{share:.2f}"])
+    _, one, two = (run["seconds"] for run in runs.values())
+    header = ["", "Seconds", "Rows a second", "Per core, against one process"]
+    return (
+        f"{markdown_table(header, lines)}\n\nThe files are {COPIES} copies of covtype, "
+        f"{alone['rows']:,} rows in all. Two workers are {one / two:.2f} times as fast as one.\n"
+        f"The times include reading and merging, and on Ray {fixed:.1f} s that a file of one row "
+        f"takes too.\nBoth nodes and Ray's own processes shared {machine()}."
+    )
+
+
+def drift(folder: Path, scratch: Path) -> str:
+    """The shards are dealt and merged as on Ray, but in this process."""
+    lines = []
+    for name, kind in DRIFT_STREAMS.items():
+        X, y = load(folder, name)
+        path = scratch / "past.parquet"
+        X.assign(label=y)[:TRAINED].to_parquet(path)
+        options, ahead = FileOptions(target="label"), slice(TRAINED, TRAINED + AHEAD)
+        models = [training.train_here([str(path)], options, "sd", {"seed": 1})]
+        for n in DRIFT_SHARDS:
+            pieces = list(training.read_pieces(options, training.Survey(), n, str(path)))
+            files = [training.learn_shard({"seed": 1}, i, iter(pieces[i::n])) for i in range(n)]
+            models.append(sdstream.merge([sdstream.loads(file) for file in files]))
+        answers = [model.predict_then_learn_many(X[ahead], y[ahead]) for model in models]
+        lines.append([name, kind, *(f"{np.mean(a == y[ahead]):.1%}" for a in answers)])
+    header = ["Stream", "Drift", "One model", *(f"{n} shards" for n in DRIFT_SHARDS)]
+    return (
+        f"{markdown_table(header, lines)}\n\nEach model was built from the first {TRAINED:,} rows, "
+        f"then scored test-then-train on the next {AHEAD:,}."
+    )
+
+
+@click.command(help=__doc__)
+@click.argument("folder", type=click.Path(exists=True, resolve_path=True, path_type=Path))
+@click.argument("parts", nargs=-1, type=click.Choice(["backfill", "faults", "drift", "capacity"]))
+def main(folder: Path, parts: tuple[str, ...]) -> None:
+    sdstream.warm_up("sd")
+    wanted = set(parts or ("backfill", "faults", "drift", "capacity"))
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        if "drift" in wanted:
+            rewrite("cluster.md", "drift", drift(folder, scratch))
+        if "capacity" in wanted:
+            rewrite("cluster.md", "capacity", capacity(*load(folder, "elec2"), scratch))
+        if not (on_ray := wanted & {"backfill", "faults"}):
+            return
+        if not is_isolated():
+            again = [sys.executable, "-m", "benchmarks.cluster", str(folder), *on_ray]
+            sys.exit(subprocess.run(isolated(*again), cwd=ROOT).returncode)
+        nodes = Nodes()
+        if "backfill" in wanted:
+            rewrite("cluster.md", "backfill", backfill(nodes, folder, scratch))
+        if "faults" in wanted:
+            rewrite("cluster.md", "faults", faults(nodes, scratch))
+
+
+if __name__ == "__main__":
+    main()
