@@ -24,15 +24,15 @@ Measured on {machine} with elec2, a default model and loopback TCP without keys.
 The model takes {memory:.1f} MB in a daemon, and its file {file:.1f} MB.
 
 The next table is a **projection** from those costs. Nothing above two nodes was run. It assumes one
-core for each daemon, one replica of each writer, {node:.0f} GB a node for models, and load spread evenly
-over many models. Each column is a limit for that work alone.
+core for each daemon, one replica of each writer, {node:.0f} GB a node for models, and load spread
+evenly over many models. Each column is a limit for that work alone.
 
 {projection}
 
-**One daemon stops being enough** near any figure of the first line. Near half of one, queues start
-to show in the slowest replies. More nodes never speed up one model's learning, since it has one
-writer; each replica adds the first line's predictions to that model. A tenth of a core keeps about
-{fresh:,.0f} changing models copied every second, so with more of them raise `--follow-every`."""
+**One daemon stops being enough** at any figure of the first line; plan for half of it, to leave
+room for bursts. More nodes never speed up one model's learning, since it has one writer, but each
+replica adds the first line's predictions to that model. A tenth of a replica's core copies about
+{fresh:,.0f} changed models a second, so with more busy models than that, raise `--follow-every`."""
 
 
 def capacity(X: pd.DataFrame, y: pd.Series, scratch: Path) -> str:

@@ -36,9 +36,9 @@ def faults(nodes: Nodes, scratch: Path) -> str:
     lines = [[name, f"{w:.1f} s", f"{p * 1000:,.0f} ms"] for name, (w, p) in waits.items()]
     header = ["Killed", "Longest wait for a write", "Longest wait for a prediction"]
     return (
-        f"{markdown_table(header, lines)}\n\nNo call failed. Each of the {rows:,} acknowledged rows "
-        "was there once: writers and replicas\nanswered exactly as models fed the same rows in one "
-        f"process. Measured on {machine()}."
+        f"{markdown_table(header, lines)}\n\nNo call failed. Each of the {rows:,} acknowledged "
+        "rows was there once: writers and replicas\nanswered exactly as models fed the same rows "
+        f"in one process. Measured on {machine()}."
     )
 
 

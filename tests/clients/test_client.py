@@ -1,5 +1,6 @@
 import datetime as dt
 import os
+import pickle
 import subprocess
 import sys
 import tarfile
@@ -133,6 +134,18 @@ def test_one_id_for_two_rows_of_a_batch_is_refused_before_any_is_sent(client):
     assert client.model not in [model["name"] for model in client.models()]
 
 
+def test_a_prediction_that_cannot_be_kept_comes_with_the_error(client):
+    X, y = stream(15_000)
+    client.learn_many(X[:200], y[:200])
+    client.predict_one({"other": 1}, id=0)
+    with pytest.raises(errors.IdConflictError) as one:
+        client.predict_proba_one({0: 0.5}, id=0)
+    with pytest.raises(errors.IdConflictError) as many:
+        client.predict_many(X, ids=range(len(X)))
+    assert one.value.prediction == client.predict_proba_one({0: 0.5})
+    np.testing.assert_array_equal(many.value.prediction, client.predict_many(X))
+
+
 def test_a_batch_repeated_under_its_name_is_learned_once(client, served):
     X, y = stream(22_000)
     client.learn_many(X, y, once="monday")
@@ -207,6 +220,11 @@ def test_threads_that_share_a_client_each_get_their_own_answers(client):
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(work, range(8)))
     assert client.stats()["rows_learned"] == 320
+
+
+def test_a_pickled_client_reaches_the_same_model(client):
+    client.learn_one({"a": 1}, "here")
+    assert pickle.loads(pickle.dumps(client)).predict_one({"a": 1}) == "here"
 
 
 FORKS = """

@@ -114,7 +114,7 @@ def test_an_interrupted_batch_says_how_far_it_got_and_the_client_goes_on(served,
     assert client.stats()["rows_learned"] <= 100
 
 
-def test_each_way_to_get_the_keys_wrong_is_told_apart(tmp_path):
+def test_each_way_to_get_the_keys_wrong_is_told_apart(tmp_path, served):
     names = ("server", "writer", "reader", "stranger")
     public, secret = (
         dict(zip(names, files, strict=True))
@@ -139,5 +139,8 @@ def test_each_way_to_get_the_keys_wrong_is_told_apart(tmp_path):
         ]:
             with pytest.raises(errors.ForbiddenError, match=reason):
                 learn(key, server_key)
+        # In a cluster, one daemon that turns the client away does not stop the others.
+        mixed = Client([endpoint, served.endpoint], timeout=60)
+        assert all(mixed.predict_one({}) is None for _ in range(500))
     with pytest.raises(InputError, match="holds no secret key"):
         Client(endpoint, key=public["writer"], server_key=public["server"])

@@ -1,7 +1,6 @@
 """What the blocking and the async client share: their settings, and the form of an operation."""
 
 import abc
-import copy
 import functools
 import math
 import weakref
@@ -19,8 +18,8 @@ from typing import (
 )
 
 from sdstream_client import wire
-from sdstream_client.link import Access, File, Link, Plan
-from sdstream_client.routing import Work, make_router
+from sdstream_client.link import Access, File, Plan
+from sdstream_client.routing import Reach, make_router
 from sdstream_client.wire import Message
 
 if TYPE_CHECKING:
@@ -50,6 +49,10 @@ def operation(plan: Callable[Concatenate[Any, P], Plan[T]]) -> Operation[P, T]:
         return self._run(plan(self, *args, **kwargs))
 
     return cast(Operation[P, T], method)
+
+
+def _nothing(result: Message) -> Any:
+    return None
 
 
 class BaseClient(abc.ABC):
@@ -83,6 +86,12 @@ class BaseClient(abc.ABC):
         """
         self.model = wire.read_model_name(model)
         self._router = make_router(endpoint, Access(timeout, key, server_key), max_stale)
+        self._options = {
+            "timeout": timeout,
+            "key": key,
+            "server_key": server_key,
+            "max_stale": max_stale,
+        }
         self._origin: BaseClient | None = None
         weakref.finalize(self, self._router.close).atexit = False
 
@@ -91,7 +100,8 @@ class BaseClient(abc.ABC):
 
     def for_model(self, model: str) -> Self:
         """A client for another model, on the same connections."""
-        other = copy.copy(self)
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
         other.model = wire.read_model_name(model)
         other._origin = self._origin or self  # the connections close with their first client
         return other
@@ -103,26 +113,18 @@ class BaseClient(abc.ABC):
     @operation
     def call(self, /, op: str, **fields: Any) -> Plan[Any]:
         """Any operation of the protocol, with its fields and result as they are on the wire."""
-        return self._write({"op": op, **fields})
+        return self._call("write", {"op": op, **fields}, dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the settings only, so a client can be handed to another process."""
+        return functools.partial(type(self), **self._options), (self._router.endpoints, self.model)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({','.join(self._router.endpoints)!r}, model={self.model!r})"
 
-    def _request(self, message: Message, writes: bool = False) -> Work[Any]:
-        def work(link: Link) -> Plan[Any]:
-            message["model"] = self.model
-            if writes:
-                message["client"] = link.client
-            return link.result(link.send(message))
-
-        return work
-
-    def _ask(self, message: Message) -> Plan[Any]:
-        """A read that a replica may answer."""
-        return self._router.to_any(self.model, self._request(message))
-
-    def _read(self, message: Message) -> Plan[Any]:
-        return self._router.to_writer(self.model, self._request(message))
-
-    def _write(self, message: Message) -> Plan[Any]:
-        return self._router.to_writer(self.model, self._request(message, writes=True))
+    def _call(
+        self, reach: Reach, message: Message, answer: Callable[[Message], T] = _nothing
+    ) -> Plan[T]:
+        """Send one request about the model, and make the caller's answer of its result."""
+        message["model"] = self.model
+        return self._router.call(message, reach, answer)

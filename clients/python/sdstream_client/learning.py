@@ -2,11 +2,12 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sdstream.batches import Floats, read_batch, read_labels, read_weights
 from sdstream.frames import labels_like, probabilities_like
-from sdstream.rows import Label, Name, check_classes, read_label, read_name, read_row, read_weight
+from sdstream.rows import Label, Name, check_classes, read_label, read_row, read_weight
 from sdstream_client import wire
 from sdstream_client.base import BaseClient, operation
 from sdstream_client.errors import DaemonError, UnknownModelError
@@ -21,12 +22,15 @@ T = TypeVar("T")
 Id = str | int
 
 
-def _label(result: Message) -> Any:
-    return result["label"]
+_label = itemgetter("label")
 
 
 def _probabilities(result: Message) -> dict[Any, float]:
     return dict(zip(result["classes"], result["proba"], strict=True))
+
+
+def _importances(result: Message) -> dict[Name, float]:
+    return dict(zip(map(_tuples, result["names"]), result["importances"], strict=True))
 
 
 def _tuples(name: Any) -> Any:
@@ -39,8 +43,8 @@ class Learning(BaseClient):
     @operation
     def learn_one(self, x: Any, y: Any, w: float = 1.0) -> Plan[None]:
         """Learn that row `x` has class `y`. Returns once the row is on the daemon's disk."""
-        yield from self._write(
-            {"op": "learn", "x": read_row(x), "y": read_label(y), "w": read_weight(w)}
+        return self._call(
+            "write", {"op": "learn", "x": read_row(x), "y": read_label(y), "w": read_weight(w)}
         )
 
     @operation
@@ -59,9 +63,12 @@ class Learning(BaseClient):
     def _predict_one(self, x: Any, id: Id | None, answer: Callable[[Message], T]) -> Plan[T]:
         message = {"op": "predict", "x": read_row(x)}
         if id is None:
-            return answer((yield from self._ask(message)))
+            return self._call("ask", message, answer)
+        return self._keep(message | {"id": wire.read_id(id)}, answer)
+
+    def _keep(self, message: Message, answer: Callable[[Message], T]) -> Plan[T]:
         try:
-            return answer((yield from self._write(message | {"id": wire.read_id(id)})))
+            return (yield from self._call("write", message, answer))
         except DaemonError as error:
             if error.prediction is not None:
                 error.details["prediction"] = answer(error.prediction)
@@ -70,8 +77,9 @@ class Learning(BaseClient):
     @operation
     def label(self, id: Id, y: Any, w: float = 1.0) -> Plan[None]:
         """Give the class of the row that was predicted with this `id`."""
-        yield from self._write(
-            {"op": "label", "id": wire.read_id(id), "y": read_label(y), "w": read_weight(w)}
+        return self._call(
+            "write",
+            {"op": "label", "id": wire.read_id(id), "y": read_label(y), "w": read_weight(w)},
         )
 
     # Many rows
@@ -165,7 +173,8 @@ class Learning(BaseClient):
 
     def _classes(self) -> Plan[list[Label]]:
         try:
-            return list((yield from self._read({"op": "predict", "x": {}}))["classes"])
+            message = {"op": "predict", "x": {}}
+            return list((yield from self._call("read", message, itemgetter("classes"))))
         except UnknownModelError:
             return []
 
@@ -174,20 +183,18 @@ class Learning(BaseClient):
         """Why the model predicts what it does for `x`."""
         from sdstream.explanation import Explanation
 
-        result = yield from self._ask({"op": "explain", "x": read_row(x), "top": top})
-        return Explanation.from_dict(result)
+        message = {"op": "explain", "x": read_row(x), "top": top}
+        return self._call("ask", message, Explanation.from_dict)
 
     @operation
     def feature_importances(self) -> Plan[dict[Name, float]]:
         """How much the model relies on each feature."""
-        result = yield from self._ask({"op": "importances"})
-        names = (read_name(_tuples(name)) for name in result["names"])
-        return dict(zip(names, result["importances"], strict=True))
+        return self._call("ask", {"op": "importances"}, _importances)
 
     @operation
     def strongest_rules(self, top: int = 10) -> Plan[Sequence[Any]]:
         """The rules that carry the most weight."""
-        return list((yield from self._ask({"op": "rules", "top": top}))["rules"])
+        return self._call("ask", {"op": "rules", "top": top}, itemgetter("rules"))
 
 
 def _labelled(X: Any, y: Any, w: Any) -> Rows:

@@ -39,10 +39,11 @@ PAUSE = 0.002
 TIMEOUT = 30.0
 FIRST_TIMEOUT = 3.0
 
+_KEY_LENGTH = 40
 _REJECTED = zmq.EVENT_HANDSHAKE_FAILED_AUTH
 _MISMATCH = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 _UP = zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
-_EVENTS = _UP | zmq.EVENT_CONNECT_RETRIED | zmq.EVENT_DISCONNECTED | _REJECTED | _MISMATCH
+_EVENTS = _UP | zmq.EVENT_DISCONNECTED | _REJECTED | _MISMATCH
 _monitor_numbers = itertools.count()
 
 
@@ -88,10 +89,11 @@ class Access:
 def _read_keys(path: File) -> tuple[bytes, bytes | None]:
     from zmq.auth import load_certificate
 
-    try:
-        return load_certificate(path)
-    except ValueError:
-        raise InputError(f"{path} is not a key file from `sdstream keygen`") from None
+    with contextlib.suppress(ValueError):
+        public, secret = load_certificate(path)
+        if len(public) == len(secret or public) == _KEY_LENGTH:
+            return public, secret
+    raise InputError(f"{path} is not a key file from `sdstream keygen`")
 
 
 @functools.cache
@@ -118,6 +120,7 @@ class Link:
         self.was_admitted = False  # as of the last `mend`; until then nothing can have arrived
         # Set while another daemon could answer instead: how long this one may stay silent.
         self.haste: float | None = None
+        self._connected: bool | None = None  # False once a connection has broken
         self._failed_handshakes = 0
         self._open()
 
@@ -137,7 +140,6 @@ class Link:
         self._events = context.socket(zmq.PAIR)
         self._events.rcvhwm = 0  # a full monitor would block ZeroMQ's thread
         self._events.connect(address)
-        self._connected: bool | None = None
         self._must_resend = False
         try:
             socket.connect(self.endpoint)
@@ -164,8 +166,13 @@ class Link:
         finally:
             self.client, self.seq = own
 
-    def send(self, message: Message) -> int:
+    def call(self, message: Message, writes: bool = False) -> Plan[Any]:
+        return self.result(self.send(message, writes))
+
+    def send(self, message: Message, writes: bool = False) -> int:
         """Queue a request, and return its number."""
+        if writes:
+            message["client"] = self.client
         message["v"] = wire.VERSION
         message["seq"] = self.seq = seq = self.seq + 1
         data = wire.encode(message)
@@ -231,6 +238,7 @@ class Link:
             # On a new socket, nothing left in the old one's queues can overtake these.
             self.close()
             self._open()
+            self._connected = None if self._connected else self._connected
             self.reconnections += 1
             try:
                 for data in self.unanswered.values():

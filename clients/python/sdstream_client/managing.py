@@ -4,6 +4,7 @@ import datetime as dt
 import os
 import tempfile
 from collections.abc import Callable
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO, TypedDict, Unpack
 
@@ -43,17 +44,17 @@ class Managing(BaseClient):
     @operation
     def hello(self) -> Plan[Message]:
         """The daemon's version, role, shard and limits."""
-        return self._read({"op": "hello"})
+        return self._call("read", {"op": "hello"}, dict)
 
     @operation
     def stats(self) -> Plan[Message]:
         """How the model is doing, and under `daemon` how its daemon is."""
-        return self._read({"op": "stats"})
+        return self._call("read", {"op": "stats"}, dict)
 
     @operation
     def models(self) -> Plan[list[Message]]:
         """Every model's name, kind and size, from every writer of a cluster."""
-        results = yield from self._router.to_each_writer(self._request({"op": "models"}))
+        results = yield from self._router.to_each_writer(lambda link: link.call({"op": "models"}))
         return [model for result in results for model in result["models"]]
 
     @operation
@@ -61,54 +62,54 @@ class Managing(BaseClient):
         self, kind: str | None = None, settings: Message | None = None, **policy: Unpack[Policy]
     ) -> Plan[None]:
         """Create the model. `settings` are the parameters of its kind, such as `size`."""
-        yield from self._write(
-            {"op": "create", "kind": kind, "settings": settings} | _fields(policy)
+        return self._call(
+            "write", {"op": "create", "kind": kind, "settings": settings} | _fields(policy)
         )
 
     @operation
     def configure(self, **policy: Unpack[Policy]) -> Plan[None]:
         """Replace the model's whole policy for late labels."""
-        yield from self._write({"op": "configure"} | _fields(policy))
+        return self._call("write", {"op": "configure"} | _fields(policy))
 
     @operation
     def drop_model(self) -> Plan[None]:
         """Delete the model, its snapshots and its waiting rows."""
-        yield from self._write({"op": "drop"})
+        return self._call("write", {"op": "drop"})
 
     @operation
     def release(self) -> Plan[int]:
         """Learn the labelled rows that wait for earlier ones. Returns how many there were."""
-        return int((yield from self._write({"op": "release"}))["rows"])
+        return self._call("write", {"op": "release"}, itemgetter("rows"))
 
     @operation
     def pause(self) -> Plan[None]:
         """Stop learning. Writes are still stored, and predictions go on."""
-        yield from self._write({"op": "pause"})
+        return self._call("write", {"op": "pause"})
 
     @operation
     def resume(self, discard: bool = False) -> Plan[None]:
         """Learn again, starting with what arrived during the pause unless that is discarded."""
-        yield from self._write({"op": "resume", "discard": discard})
+        return self._call("write", {"op": "resume", "discard": discard})
 
     @operation
     def snapshot(self) -> Plan[int]:
         """Take a snapshot now, and return its number."""
-        return int((yield from self._write({"op": "snapshot"}))["snapshot"])
+        return self._call("write", {"op": "snapshot"}, itemgetter("snapshot"))
 
     @operation
     def snapshots(self) -> Plan[list[Message]]:
         """The kept snapshots, oldest first."""
-        return list((yield from self._read({"op": "snapshots"}))["snapshots"])
+        return self._call("read", {"op": "snapshots"}, itemgetter("snapshots"))
 
     @operation
     def rollback(self, snapshot: int) -> Plan[None]:
         """Return the model to a kept snapshot."""
-        yield from self._write({"op": "rollback", "snapshot": snapshot})
+        return self._call("write", {"op": "rollback", "snapshot": snapshot})
 
     @operation
     def export_model(self, path: File | None = None) -> Plan[bytes]:
         """The model's file, which is also saved at `path` if one is given."""
-        data: bytes = (yield from self._read({"op": "export"}))["data"]
+        data: bytes = yield from self._call("read", {"op": "export"}, itemgetter("data"))
         if path is not None:
             modelfile.write_atomically(path, data)
         return data
@@ -154,10 +155,13 @@ class Managing(BaseClient):
         """Run the requests of a transfer on one link. A restart forgets it, so it starts again."""
 
         def work(link: Link) -> Plan[None]:
+            def call(message: Message) -> Plan[Any]:
+                return link.call(message | {"model": self.model}, writes=True)
+
             for tries_left in reversed(range(_TRANSFER_TRIES)):
                 reconnections = link.reconnections
                 try:
-                    return (yield from steps(lambda message: self._request(message, True)(link)))
+                    return (yield from steps(call))
                 except BadRequestError:
                     if link.reconnections == reconnections or not tries_left:
                         raise

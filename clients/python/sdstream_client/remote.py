@@ -63,7 +63,10 @@ class RemoteClassifier(base.Classifier):
 
     @property
     def client(self) -> Client:
-        """The `Client` of this estimator's model, which is created if need be."""
+        """The `Client` of this estimator's model."""
+        return self._created() if self.model is None else self._client
+
+    def _created(self) -> Client:
         if not self._exists:
             with self._lock:
                 self._create()
@@ -83,13 +86,13 @@ class RemoteClassifier(base.Classifier):
         self._exists, self._unpickled = True, None
 
     def learn_one(self, x: Any, y: Any, w: float = 1.0) -> None:
-        self.client.learn_one(x, y, w)
+        self._created().learn_one(x, y, w)
 
     def learn_many(self, X: Any, y: Any, w: Any = None) -> None:
-        self.client.learn_many(X, y, w)
+        self._created().learn_many(X, y, w)
 
     def predict_then_learn_many(self, X: Any, y: Any, w: Any = None) -> Any:
-        return self.client.predict_then_learn_many(X, y, w)
+        return self._created().predict_then_learn_many(X, y, w)
 
     def predict_one(self, x: Any, **kwargs: Any) -> Any:
         return self._predict(lambda client: client.predict_one(x), lambda: None)

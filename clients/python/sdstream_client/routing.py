@@ -6,15 +6,18 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from sdstream.errors import InputError
 from sdstream_client import wire
 from sdstream_client.errors import DaemonError, ForbiddenError, UnknownModelError
 from sdstream_client.link import PAUSE, Access, Link, NoDaemonError, Plan, ReplyTimeoutError
+from sdstream_client.wire import Message
 
 T = TypeVar("T")
 Work: TypeAlias = Callable[[Link], Plan[T]]
+# Any daemon with the model answers an "ask"; only its writer takes a "read" or a "write".
+Reach: TypeAlias = Literal["ask", "read", "write"]
 
 HASTE = 1.0  # seconds of silence after which a prediction goes to another daemon
 REFUSAL_SECONDS = 5.0
@@ -41,21 +44,37 @@ class Router:
         if self._pid != os.getpid():
             self._start_afresh()
 
-    def use(self, endpoint: str, work: Work[T]) -> Plan[T]:
+    def _borrow(self, endpoint: str) -> Link:
         self._check_fork()
-        idle = self._idle[endpoint]
         try:
-            link = idle.pop()
+            return self._idle[endpoint].pop()
         except IndexError:
-            link = Link(endpoint, self.access)
+            return Link(endpoint, self.access)
+
+    def _give_back(self, link: Link) -> None:
+        if link.unanswered or link.replies:
+            link.close()
+        else:
+            self._idle[link.endpoint].append(link)
+
+    def use(self, endpoint: str, work: Work[T]) -> Plan[T]:
+        link = self._borrow(endpoint)
         try:
             return (yield from work(link))
         finally:
-            if link.unanswered or link.replies:
-                link.close()
-            else:
-                link.haste = None
-                idle.append(link)
+            link.haste = None
+            self._give_back(link)
+
+    def call(self, message: Message, reach: Reach, answer: Callable[[Any], T]) -> Plan[T]:
+        """One request. A prompt reply needs no plan within this one, which is measurably faster."""
+        link = self._borrow(self.endpoints[0])
+        try:
+            seq = link.send(message, reach == "write")
+            if data := (yield link.socket):
+                link.receive(data)
+            return answer(link.take(seq) if link.replies else (yield from link.result(seq)))
+        finally:
+            self._give_back(link)
 
     def to_writer(self, model: str, work: Work[T]) -> Plan[T]:
         return self.use(self.endpoints[0], work)
@@ -123,7 +142,7 @@ class ClusterRouter(Router):
                     self._admit(endpoint, hello)
             self._next_look = now + PAUSE * len(self._suspects)
 
-    def _probe(self, endpoint: str) -> wire.Message | None:
+    def _probe(self, endpoint: str) -> Message | None:
         if not (probe := self._probes.get(endpoint)):
             probe = self._probes[endpoint] = Link(endpoint, self.access)
             probe.send({"op": "hello"})
@@ -133,7 +152,7 @@ class ClusterRouter(Router):
             probe.mend()
         return probe.take(probe.seq) if probe.replies else None
 
-    def _admit(self, endpoint: str, hello: wire.Message) -> None:
+    def _admit(self, endpoint: str, hello: Message) -> None:
         shard, n_shards = hello["shard"]
         role = Role(hello["role"] == "writer", shard)
         rival = role.writes and self._writer(shard) not in (None, endpoint)
@@ -171,6 +190,13 @@ class ClusterRouter(Router):
             raise NoDaemonError("; ".join([f"{wanted} cannot be reached: {reason}", *refusals[:1]]))
         yield None
         self._look()
+
+    def call(self, message: Message, reach: Reach, answer: Callable[[Any], T]) -> Plan[T]:
+        route = self.to_any if reach == "ask" else self.to_writer
+        result = yield from route(
+            message["model"], lambda link: link.call(message, reach == "write")
+        )
+        return answer(result)
 
     def to_writer(self, model: str, work: Work[T]) -> Plan[T]:
         since = time.monotonic()

@@ -117,9 +117,9 @@ def pipeline(
             held = sum(map(len, link.unanswered.values()))
             has_room = held + wire.MAX_MESSAGE_BYTES <= wire.MAX_BYTES_IN_FLIGHT
             if n_sent < len(chunks) and len(waiting) < WINDOW and has_room:
-                chain = {"client": link.client, "after": seq} if writes else {}
+                message = request | rows.fields(chunks[n_sent]) | {"after": seq if writes else None}
                 n_sent += 1
-                seq = link.send(request | chain | rows.fields(chunks[n_sent - 1]))
+                seq = link.send(message, writes)
                 waiting.append(seq)
             else:
                 try:
