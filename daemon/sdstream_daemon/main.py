@@ -51,6 +51,7 @@ def serve(settings: Settings) -> None:
     for number in STOP_SIGNALS:
         # Until the daemon serves it has nothing to save, and a compile cannot be interrupted.
         signal.signal(number, lambda *_: os._exit(0))
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     asyncio.run(_run(settings))
 
 

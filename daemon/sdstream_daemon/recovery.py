@@ -87,4 +87,4 @@ async def _rebuild(registry: Registry, model: Model, record: Record) -> None:
         model.estimator = sdstream.create(record.kind, **record.settings)
     await registry.warm_up(model.estimator.kind)
     last = await registry.store.run(lambda db: records.last_position(db, record.id))
-    await registry.replay(model, int(min(last, model.learn_until)))
+    await registry.replay(model, last)

@@ -34,6 +34,7 @@ class Commit:
     due: float | None = None  # when the model's late labels next need attention
     due_by: float = math.inf  # or a time that this must not be later than
     parsed: Lesson | None = None  # the request's own lesson, to save reading it again
+    record: Record | None = None  # the model's, if it was edited
     repeated: bool = False
 
 
@@ -165,7 +166,8 @@ class Registry:
         return n_rows
 
     async def replay(self, model: Model, last: int) -> None:
-        """Learn the log up to position `last`. The caller holds the turn."""
+        """Learn the log up to position `last`, or up to a pause. The caller holds the turn."""
+        last = int(min(last, model.learn_until))
         while model.position < last:
             for position, data in await self.store.run(
                 lambda db: records.read_log(db, model.id, model.position, last)

@@ -1,9 +1,11 @@
 """Snapshots: model files in one folder, and the rows that tie each to a position in the log."""
 
 import asyncio
+import math
 import time
 import zlib
 from collections.abc import Iterable
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -67,13 +69,17 @@ def delete(db: Db, unwanted: Iterable[Snapshot]) -> list[str]:
 
 
 def outdated(snapshots: list[Snapshot], base: int, oldest: float) -> list[Snapshot]:
-    """All but what recovery needs and, back to the time `oldest`, the daily and pinned ones."""
-    firsts = {snapshot.time // DAY: snapshot for snapshot in reversed(snapshots)}.values()
+    """All but what recovery needs and, back to the time `oldest`, each day's last and the pinned.
+
+    A snapshot's age runs from when the next one was taken: until then it was the model.
+    """
     return [
         snapshot
-        for snapshot in snapshots
+        for snapshot, after in pairwise(snapshots)
         if snapshot.id < base
-        and (snapshot.time < oldest or not (snapshot.pinned or snapshot in firsts))
+        and (
+            after.time < oldest or not (snapshot.pinned or snapshot.time // DAY < after.time // DAY)
+        )
     ]
 
 
@@ -110,7 +116,7 @@ class Snapshots:
                 unwanted = [file := await self.write(model.id, image)]
                 model.snapshot, unwanted = await self._store.run(commit)
             except Exception:
-                model.unsaved_since = -float("inf")
+                model.unsaved_since = -math.inf
                 raise
             finally:
                 await self.remove(unwanted)

@@ -71,6 +71,7 @@ class Store:
             self._loop.call_soon_threadsafe(_deliver, group, self._commit(group))
 
     def _commit(self, group: list[Job]) -> list[Any]:
+        changes = self._db.total_changes
         try:
             self._db.execute("BEGIN")
             if len(group) == 1:
@@ -85,7 +86,7 @@ class Store:
             if isinstance(error, sqlite3.Error):
                 self._complain(error)
             return [as_refusal(error)]
-        self.commits += 1
+        self.commits += self._db.total_changes > changes
         return outcomes
 
     def _attempt(self, job: Callable[[Db], Any]) -> Any:

@@ -1,5 +1,6 @@
 """No acknowledged write is lost or doubled, whatever happens to the process or the disk."""
 
+import asyncio
 import resource
 import sqlite3
 import subprocess
@@ -15,6 +16,10 @@ import sdstream
 from benchmarks.daemon import crashes
 from benchmarks.daemon.common import stream
 from sdstream_client import Client, errors
+from sdstream_daemon.lessons import Lesson
+from sdstream_daemon.model import Model
+from sdstream_daemon.records import Record
+from sdstream_daemon.settings import Policy
 from tests.daemons import START_SECONDS, Daemon, Plain, eventually
 
 X, Y = stream(3000)
@@ -173,6 +178,39 @@ def test_the_log_and_the_snapshots_stay_bounded(tmp_path):
             client.learn_many(X[:1000], Y[:1000])
             eventually(lambda n=n_rows: n in [s["rows_learned"] for s in client.snapshots()])
         assert daemon.stop() == 0
-        assert len(snapshot_files(daemon)) <= 4  # the last two, and the first of each day
+        assert len(snapshot_files(daemon)) <= 3  # the last two, and one if midnight has passed
         with closing(sqlite3.connect(daemon.state_dir / "state.db")) as db:
             assert db.execute("SELECT count(*) FROM log").fetchone() == (1,)
+
+
+def test_a_damaged_log_is_noticed_and_a_newer_state_is_left_alone(tmp_path):
+    def change(statement):
+        with closing(sqlite3.connect(daemon.state_dir / "state.db")) as db, db:
+            db.execute(statement)
+
+    with Daemon(tmp_path) as daemon, Client(daemon.endpoint) as client:
+        client.learn_one(ROW, 1)
+        daemon.kill()
+        change("UPDATE log SET checksum = checksum + 1")
+        daemon.start()
+        with pytest.raises(errors.BadModelFileError, match="log is damaged"):
+            client.predict_one(ROW)
+        client.drop_model()
+        assert client.predict_one(ROW) is None
+        daemon.kill()
+        change("PRAGMA user_version = 2")
+        with pytest.raises(RuntimeError, match="newer sdstream"):
+            daemon.start()
+
+
+def test_a_lesson_on_which_the_model_fails_is_skipped_and_its_values_not_logged(caplog):
+    class Failing(sdstream.SDClassifier):
+        def learn_batch(self, batch, *args):
+            raise RuntimeError(repr(batch))
+
+    model = Model(Record(1, "m", "sd", {}, Policy()), Failing(), stored=True)
+    lesson = Lesson.read({"op": "learn", "x": {"card": "private-value"}, "y": 1})
+    assert asyncio.run(model.learn(7, lesson, 0)) is None
+    assert (model.position, model.rows_skipped) == (7, 1)
+    assert "RuntimeError" in caplog.text
+    assert "private-value" not in caplog.text

@@ -122,4 +122,10 @@ def test_receipts_are_trimmed_to_the_window_and_idle_clients_expire(db):
 def test_a_week_of_daily_snapshots_is_kept_with_the_pinned_and_the_last_two():
     hourly = [Snapshot(hour, hour, hour * 3600.0, 0, 0, hour == 200, "") for hour in range(240)]
     kept = set(hourly) - set(outdated(hourly, base=238, oldest=3 * DAY))
-    assert sorted(s.id for s in kept) == [72, 96, 120, 144, 168, 192, 200, 216, 238, 239]
+    assert sorted(s.id for s in kept) == [71, 95, 119, 143, 167, 191, 200, 215, 238, 239]
+
+
+def test_the_snapshot_from_before_a_long_quiet_time_is_kept():
+    days = [0, 30, 30.1, 30.2]
+    listed = [Snapshot(n, n, day * DAY, 0, 0, False, "") for n, day in enumerate(days)]
+    assert outdated(listed, base=2, oldest=23 * DAY) == [listed[1]]

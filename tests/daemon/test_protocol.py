@@ -96,6 +96,24 @@ def test_a_resent_change_to_a_model_is_not_refused_for_being_done(call, op):
     assert call(op, seq=100) == call(op, seq=100)
 
 
+def test_a_resent_resume_does_not_undo_a_later_pause(call):
+    call("create")
+    call("resume", seq=100, discard=True)
+    call("pause", seq=101)
+    call("learn", seq=102, x=ROW, y=0)
+    call("resume", seq=100, discard=True)
+    assert call("stats")["writes_pending"] == 1
+
+
+def test_writes_that_wait_together_share_a_sync(call):
+    call("create")
+    before = call("stats")["daemon"]["commits"]
+    for request in [call.pack("learn", x=ROW, y=0) for _ in range(60)]:
+        call.socket.send(request)
+    assert [call.receive()["result"] for _ in range(60)] == [{"rows": 1}] * 60
+    assert call("stats")["daemon"]["commits"] - before < 60
+
+
 def test_writes_may_come_out_of_order_within_the_window_but_not_beyond(call):
     for seq in range(1000, 1000 + wire.REPLY_WINDOW - 1):
         call("learn", x=ROW, y=0, seq=seq)

@@ -50,7 +50,7 @@ def command_table(meter: Meter, transfers: Transfers) -> dict[str, Command]:
         "configure": write(_alone(admin.configure)),
         "drop": write(_alone(admin.drop)),
         "pause": write(_alone(admin.pause)),
-        "resume": write(_once(admin.resume)),
+        "resume": write(admin.resume),
         "snapshot": write(_once(admin.snapshot)),
         "snapshots": read(admin.list_snapshots),
         "rollback": write(_alone(admin.rollback)),

@@ -27,24 +27,21 @@ async def edit(
     model: Model,
     change: Callable[[Db, Record], object] = lambda db, record: None,
     result: wire.Message | None = None,
-) -> Record:
+) -> None:
     """Commit a change to a model's record, and make the model agree with it."""
-    edited = []
 
     def job(db: Db) -> Commit:
         record = Record.load(db, model.id)
         change(db, record)
         record.save(db)
-        edited.append(record)
-        return Commit(result or {})
+        return Commit(result or {}, record=record)
 
-    await registry.commit(request, model, job)
-    record = edited[-1]
+    if not (record := (await registry.commit(request, model, job)).record):
+        return  # a resend
     model.policy, model.due = record.policy, 0.0
     model.learn_until = record.pause[0] if record.pause else math.inf
     if request:
         log.info("model %r: %s", model.name, request.op)
-    return record
 
 
 def check_free(registry: Registry, name: str) -> None:
@@ -183,10 +180,11 @@ async def install(
     image = await asyncio.to_thread(Image.of, estimator, scores)
     shelf, is_writer = registry.snapshots, not registry.settings.follow
     written: list[str] = []
-    unwanted, newest = written, 0
+    unwanted: list[str] = []
+    position = newest = 0
 
     def change(db: Db, record: Record) -> None:
-        nonlocal unwanted, newest
+        nonlocal unwanted, position, newest
         last = records.last_position(db, model.id)
         position, until = record.pause or (last, math.inf)
         undone = []
@@ -205,11 +203,11 @@ async def install(
         try:
             for _ in range(2 if is_writer else 1):
                 written.append(await shelf.write(model.id, image))
-            record = await edit(registry, request, model, change)
+            await edit(registry, request, model, change)
         except Exception:
             await shelf.remove(written)
             raise
-        model.reset(estimator, scores, record.floor)
+        model.reset(estimator, scores, position)
         model.snapshot, model.snapshot_time = newest, image.time
         await shelf.remove(unwanted)
 
