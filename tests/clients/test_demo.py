@@ -8,7 +8,7 @@ def test_the_demo_learns_a_real_stream_says_what_to_do_next_and_leaves_nothing(t
     folder = tmp_path_factory.mktemp("demo")
     output = subprocess.run(
         [sys.executable, "-m", "sdstream_cli", "demo"],
-        env=os.environ | {"TMPDIR": str(folder)},
+        env=os.environ | {"TMPDIR": str(folder), "SDSTREAM_SHARD": "1/9"},
         cwd=folder,
         capture_output=True,
         check=True,

@@ -86,7 +86,7 @@ class BaseClient(abc.ABC):
         """
         self.model = wire.read_model_name(model)
         self._router = make_router(endpoint, Access(timeout, key, server_key), max_stale)
-        self._options = {
+        self._options: dict[str, Any] = {
             "timeout": timeout,
             "key": key,
             "server_key": server_key,

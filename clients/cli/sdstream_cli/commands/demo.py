@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 import subprocess
 import sys
@@ -69,7 +70,9 @@ def _daemon() -> Iterator[Client]:
         endpoint = f"ipc://{folder}/socket"
         serve = ["serve", "--bind", endpoint, "--state-dir", f"{folder}/state"]
         click.echo("Starting a daemon.")
-        with subprocess.Popen([sys.executable, "-m", "sdstream_cli", *serve]) as daemon:
+        # The settings of the user's own daemon are not for this one.
+        plain = {name: v for name, v in os.environ.items() if not name.startswith("SDSTREAM_")}
+        with subprocess.Popen([sys.executable, "-m", "sdstream_cli", *serve], env=plain) as daemon:
             try:
                 while True:
                     try:
