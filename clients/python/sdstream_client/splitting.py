@@ -19,7 +19,7 @@ from sdstream_client.wire import Message
 WINDOW = 4  # chunks in flight: the daemon stores the next ones while it learns the first
 
 _LARGEST_CHUNK = wire.MAX_MESSAGE_BYTES // 2
-_FEWEST_ROWS = 64  # each chunk repeats the column names, so wide tables get larger chunks
+_FEWEST_ROWS = 256  # each column costs time in every chunk, so wide tables get larger chunks
 _FRAMING = 1024
 
 
