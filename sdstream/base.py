@@ -57,6 +57,7 @@ class Estimator(base.Classifier):
         self._totals = np.zeros(0)  # weight per class, kept only when balanced
         self._columns = Columns(self.categorical)
         self._weights = Weights()
+        self._class, self._weight = np.zeros(1, np.int32), np.zeros(1)  # of a single row
         self._lock = threading.RLock()
 
     # What a subclass provides
@@ -91,13 +92,14 @@ class Estimator(base.Classifier):
 
     def _learn_row(self, number: int, weight: float) -> None:
         """Learn `self._columns.row`."""
-        self._learn(self._columns.row, np.array([number], np.int32), np.array([weight]), _NO_ROWS)
+        self._class[0], self._weight[0] = number, weight
+        self._learn(self._columns.row, self._class, self._weight, _NO_ROWS)
 
     def _predict_row(self) -> Floats:
         """The probabilities of `self._columns.row`, in one dimension."""
-        out = np.empty(len(self.classes))
-        self._predict(self._columns.row, out.reshape(1, -1))
-        return out
+        out = np.empty((1, len(self.classes)))
+        self._predict(self._columns.row, out)
+        return out[0]  # type: ignore[no-any-return]
 
     @property
     def features(self) -> list[Name]:
@@ -226,10 +228,15 @@ class Estimator(base.Classifier):
                 step = self._chunk_rows()
                 for start in range(0, len(batch), step):
                     rows = slice(start, start + step)
-                    self._predict(self._encode(batch[rows]), out[rows])
-                if self.balanced:
-                    balance(out, self._totals, _NO_CLASSES, _NO_WEIGHTS)
+                    out[rows] = self._predict_cells(self._encode(batch[rows]))
             return out
+
+    def _predict_cells(self, cells: Floats) -> Floats:
+        out = np.empty((len(cells), len(self.classes)))
+        self._predict(cells, out)
+        if self.balanced:
+            balance(out, self._totals, _NO_CLASSES, _NO_WEIGHTS)
+        return out
 
     def learn_batch(
         self,

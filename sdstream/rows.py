@@ -5,6 +5,7 @@ import hashlib
 import math
 import re
 import reprlib
+import unicodedata
 from collections.abc import Mapping
 from decimal import Decimal
 from numbers import Real
@@ -46,7 +47,9 @@ def read_row(x: Any) -> Row:
     for name, value in x.items():
         if type(name) is not str or len(name) > MAX_NAME or not name.isascii():
             name = read_name(name)
-        if type(value) is not float:
+        if type(value) is int and -(2**63) < value < 2**63:
+            value = float(value)
+        elif type(value) is not float:
             value = read_value(name, value)
         if value == value:
             row[name] = value
@@ -102,6 +105,8 @@ def read_text(text: str) -> float | str:
             return _moment(dt.datetime.fromisoformat(bare))
         except ValueError:
             pass
+    if not text.isascii():  # an accent may be saved as part of its letter, or after it
+        text = unicodedata.normalize("NFC", text)
     if len(text) > _LONGEST_CATEGORY:
         return f"{text[:200]}…{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}"
     return text

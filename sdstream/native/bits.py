@@ -4,17 +4,17 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import registry, types
+from numba.core import types
 
 from sdstream.cells import TAG, TAG_SHIFT
 from sdstream.native.jit import inline, intrinsic
 from sdstream.native.state import U2
-from sdstream.native.vectors import compress, positions, store
+from sdstream.native.vectors import PROCESSOR_FEATURES, compress, positions, store
 
 LIST_SPARE = 64  # `list_bits` may write this far past its last entry
 
 # Where the processor has no compress instruction, LLVM's stand-in is slower than a loop.
-_CAN_COMPRESS = "+avx512vbmi2" in registry.cpu_target.target_context.codegen().magic_tuple()[2]
+_CAN_COMPRESS = "+avx512vbmi2" in PROCESSOR_FEATURES
 
 
 @intrinsic

@@ -35,6 +35,7 @@ from sdstream.native.jit import intrinsic
 
 # An array's element type and number of dimensions.
 U1: TypeAlias = Annotated[NDArray[np.uint8], np.uint8, 1]
+I1: TypeAlias = Annotated[NDArray[np.int8], np.int8, 1]
 U1x2: TypeAlias = Annotated[NDArray[np.uint8], np.uint8, 2]
 U1x3: TypeAlias = Annotated[NDArray[np.uint8], np.uint8, 3]
 U2: TypeAlias = Annotated[NDArray[np.uint16], np.uint16, 1]

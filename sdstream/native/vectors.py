@@ -10,12 +10,14 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import cgutils, registry, types
 from numba.core.imputils import lower_builtin
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import models, register_model
 
 from sdstream.native.jit import intrinsic
+
+PROCESSOR_FEATURES = registry.cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 
@@ -214,6 +216,41 @@ def compress(typer: Any, vector: Any, bits: Any) -> Any:
         return _call(builder, "experimental.vector.compress", vector, values[0], mask, rest)
 
     return vector(vector, types.uint64), lower
+
+
+@intrinsic
+def add_byte_products(typer: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
+    """Add to each int32 lane the dot product of its four `unsigned` bytes with the four `signed`.
+
+    LLVM does not find the instruction for this by itself. Both ways give the same integers.
+    """
+    part = Vector(types.int32, 16)
+
+    def add(builder: Any, lanes: Any, rows: Any, query: Any) -> Any:
+        if "+avx512vnni" in PROCESSOR_FEATURES:
+            query = _shuffle(builder, builder.bitcast(query, ir.VectorType(_I32, 1)), [0] * 16)
+            signature = ir.FunctionType(part.llvm, [part.llvm] * 3)
+            name = "llvm.x86.avx512.vpdpbusd.512"
+            function = cgutils.get_or_insert_function(builder.module, signature, name)
+            return builder.call(function, [lanes, rows, query])
+        for i in range(4):
+            byte = builder.and_(builder.lshr(rows, part.llvm([8 * i] * 16)), part.llvm([255] * 16))
+            factor = builder.sext(_shuffle(builder, query, [i] * 16), part.llvm)
+            lanes = builder.add(lanes, builder.mul(byte, factor))
+        return lanes
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        words, parts = builder.bitcast(values[1], sums.llvm), []
+        for i in range(0, sums.lanes, 16):
+            lanes, rows = (_shuffle(builder, v, range(i, i + 16)) for v in (values[0], words))
+            parts.append(add(builder, lanes, rows, values[2]))
+        while len(parts) > 1:
+            n = 2 * parts[0].type.count
+            order = ir.VectorType(_I32, n)(list(range(n)))
+            parts = [builder.shuffle_vector(*parts[i : i + 2], order) for i in range(0, len(parts), 2)]
+        return parts[0]
+
+    return sums(sums, unsigned, signed), lower
 
 
 @intrinsic

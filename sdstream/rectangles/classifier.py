@@ -1,23 +1,57 @@
 """The estimator around the kernels."""
 
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from sdstream.base import Classes, Estimator
 from sdstream.batches import Floats
-from sdstream.errors import InputError
+from sdstream.explanation import Explanation, Rule
 from sdstream.native.rng import check_seed, seeded
-from sdstream.rectangles import layout, learner, saving, workers
-from sdstream.rectangles.job import IDLE, RUNNING
+from sdstream.rectangles import insight, layout, learner, saving, workers
+from sdstream.rectangles.handover import IDLE, RUNNING
+from sdstream.rectangles.job import work
 from sdstream.rows import Name
+from sdstream.settings import one_of, whole
 
-_NO_ROWS = np.empty((0, 0))
+MOST_RULES = 10_000
+SHARED_ROWS = 1_024  # from which a batch of predictions is worth another thread
 
 
 class SDClassifier(Estimator):
-    """Stochastic discrimination on a stream: thousands of random rectangles that vote."""
+    """Stochastic discrimination on a stream: thousands of random rectangles that vote.
+
+    Parameters
+    ----------
+    size
+        "small" is several times faster than "default" and makes more errors. "large" is several
+        times slower, and pays on long, hard streams.
+    seed
+        With one, the model is a pure function of its labelled rows.
+    background
+        Whether other threads may grow rectangles and share large batches of predictions. It costs
+        some processor time and saves wall time; the answers are the same to the bit.
+    balanced
+        Answer as if all classes were equally frequent. That finds more of a rare class, at the
+        cost of precision and of probabilities that match the true rates.
+    categorical
+        Features whose numbers are only codes, such as postcodes.
+
+    Examples
+    --------
+    >>> model = SDClassifier(seed=1)
+    >>> for amount in list(range(0, 1000, 10)) * 5:
+    ...     model.learn_one({"amount": amount, "country": "NG"}, amount > 410)
+    >>> model.predict_one({"amount": 800, "country": "RO"})
+    True
+
+    References
+    ----------
+    E. M. Kleinberg, "An overtraining-resistant stochastic modeling method for pattern
+    recognition", Annals of Statistics 24 (1996).
+    """
 
     kind = "sd"
 
@@ -30,29 +64,52 @@ class SDClassifier(Estimator):
         categorical: Sequence[Name] = (),
     ) -> None:
         super().__init__(balanced, categorical)
-        if not isinstance(size, str) or size not in layout.SIZES:
-            raise InputError(f"size must be one of {', '.join(layout.SIZES)}, not {size!r}")
-        if not isinstance(background, bool):
-            raise InputError(f"background must be true or false, not {background!r}")
-        self.size = size
+        self.size = one_of("size", size, tuple(layout.SIZES))
         self.seed = check_seed(seed)
-        self.background = background
+        self.background = one_of("background", background, (True, False))
         self._learner = layout.make_learner(layout.SIZES[size], seeded(seed))
         self._named = 0  # columns that have held a feature
+
+    def explain_one(self, x: Any, top: int = 5) -> Explanation:
+        """The `top` rectangles that weigh most in the answer for `x`, and the rest of its score."""
+        top = whole("top", top, 0, MOST_RULES)
+        with self._lock:
+            if not (proba := self._answer(x)):
+                return Explanation(None, 0.0, None, 0.0, [], {})
+            shift = -np.log(self._totals + 1)  # all zero unless balanced
+            return insight.explain(
+                self._learner, self._columns, self.classes, np.array(proba), shift, top
+            )
+
+    def strongest_rules(self, top: int = 10) -> list[Rule]:
+        """Up to `top` rules per class. A vote is the log of how much likelier it makes its class."""
+        top = whole("top", top, 0, MOST_RULES)
+        with self._lock:
+            if not self.classes:
+                return []
+            return insight.strongest_rules(self._learner, self._columns, self.classes, top)
+
+    def feature_importances(self) -> dict[Name, float]:
+        """Each feature's share of what is lost when it is shuffled among recent rows."""
+        with self._lock:
+            if not self.classes:
+                return {}
+            shares = insight.importances(self._learner, self._columns.width).tolist()
+            return dict(sorted(zip(self.features, shares, strict=False), key=lambda item: -item[1]))
 
     def _reshape(self, width: int, n_classes: int, renamed: list[int]) -> None:
         model, size = self._learner, layout.SIZES[self.size]
         cleared = [slot for slot in renamed if slot < self._named]
         self._named = len(self._columns.slots)
-        if cleared or width != len(model.bins.numbers) or not model.n_classes:
-            learner.install(model.address)
+        if cleared or width != len(model.bins.numbers) - len(model.pairs) or not model.n_classes:
+            self._settle()
             layout.lay_out(model, size, width, n_classes, cleared)
         elif n_classes != model.n_classes:
-            learner.install(model.address)
+            self._settle()
             layout.resize_tables(model, len(model.votes), n_classes)
             layout.make_room(model, size)
         if renamed:
-            model.next_recut = min(model.next_recut, self.rows_learned + max(64, width))
+            model.next_recut = min(model.next_recut, model.ring.rows + max(64, width))
 
     def _learn(self, cells: Floats, classes: Classes, weights: Floats, out: Floats) -> None:
         model = self._learner
@@ -69,11 +126,26 @@ class SDClassifier(Estimator):
             model.wants_worker = (
                 self.background and model.ring.rows >= 512 and workers.n_threads() > 0
             )
-        if model.wants_worker and not model.has_worker:
-            workers.pool.call(model)
+        if model.wants_worker and not model.job.has_worker:
+            workers.pool.call(work, model.job)
+
+    def _settle(self) -> None:
+        """Install the job in flight early, so that the arrays may be laid out anew."""
+        workers.finish_here(work, self._learner.job)
+        learner.install(self._learner.address)
 
     def _predict(self, cells: Floats, out: Floats) -> None:
-        learner.predict(self._learner.address, self._learner.reading.address, cells, out)
+        model = self._learner
+        if len(cells) < SHARED_ROWS or not self.background or not workers.n_threads():
+            return learner.predict(model.address, model.reading.address, cells, out)
+        n = min(workers.n_threads() + 1, 2 * len(cells) // SHARED_ROWS)
+        readings = [model.reading, *(layout.make_reading(model) for _ in range(n - 1))]
+        shares = zip(readings, np.array_split(cells, n), np.array_split(out, n), strict=True)
+        first, *others = [(model.address, reading.address, *rows) for reading, *rows in shares]
+        with ThreadPoolExecutor(n - 1) as threads:
+            for share in others:
+                threads.submit(learner.predict, *share)
+            return learner.predict(*first)
 
     def room(self) -> int:
         model = self._learner
@@ -91,6 +163,7 @@ class SDClassifier(Estimator):
         return self._learner.ring.cells, self._learner.bins.marks
 
     def _state(self) -> dict[str, Any]:
+        workers.finish_here(work, self._learner.job)
         return saving.state_of(self._learner)
 
     def _restore(self, state: dict[str, Any]) -> None:

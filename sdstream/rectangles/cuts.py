@@ -9,7 +9,7 @@ import numpy as np
 from sdstream.cells import TAG, TAG_SHIFT
 from sdstream.native.bits import cell_bits
 from sdstream.native.jit import kernel, tight
-from sdstream.native.state import F8, I8, F8x2, I4x2, I8x2, opened
+from sdstream.native.state import F8, I4, I8, F8x2, I4x2, I8x2, opened
 from sdstream.rectangles.bins import MOST_BINS, Bins, bin_of, make_bins
 
 SPARSE_SHARE = 0.85  # of the rows, in a sparse feature's usual bin
@@ -19,21 +19,28 @@ _MISSING_KEY = 0x7FF8 << 48
 _CATEGORY_KEY = TAG << TAG_SHIFT
 
 
-def recut(old: Bins, sample: F8x2, most_numbers: int, is_young: bool) -> Bins:
-    """Bins for the sample's columns. A young model's are always made anew."""
-    width = sample.shape[1]
-    # As integers that sort like the numbers, then missing values, then categories. Sorting the
-    # floats themselves would erase the categories, which are NaNs.
+def sort_columns(sample: F8x2) -> F8x2:
+    """Each column as a row: its numbers in order, then missing values, then categories."""
+    # Sorting the floats themselves would erase the categories, which are NaNs.
     bits = np.ascontiguousarray(sample.T).view(np.int64)
-    keys = bits ^ (bits >> 63 & np.int64(2**63 - 1))
-    keys[np.isnan(sample.T) & (bits >> TAG_SHIFT != TAG)] = _MISSING_KEY
+    is_missing = np.isnan(bits.view(np.float64)) & (bits >> TAG_SHIFT != TAG)
+    keys = np.where(is_missing, _MISSING_KEY, _order_preserving(bits))
     keys.sort()
-    cells = (keys ^ (keys >> 63 & np.int64(2**63 - 1))).view(np.float64)
+    return _order_preserving(keys).view(np.float64)
 
+
+def _order_preserving(bits: I8x2) -> I8x2:
+    """Floats' bits as integers that sort like the floats, and back."""
+    return bits ^ (bits >> 63 & np.int64(2**63 - 1))
+
+
+def choose_bins(old: Bins, kept: I4, cells: F8x2, most_numbers: int, is_young: bool) -> Bins:
+    """Bins for these sorted columns, which continue the `kept` ones unless the model is young."""
+    width, keys = len(cells), cells.view(np.int64)
     marks, middles = np.empty((2, width, MOST_BINS))
     shapes = np.empty((3, width), np.int32)
-    counts = np.empty(MOST_BINS + len(sample) + 1, np.int64)
-    _cut(old.address, keys, cells, most_numbers, is_young, marks, middles, shapes, counts)
+    counts = np.empty(MOST_BINS + cells.shape[1] + 1, np.int64)
+    _cut(old.address, kept, keys, cells, most_numbers, is_young, marks, middles, shapes, counts)
     sizes, numbers, usual = shapes
     used = np.arange(MOST_BINS) < sizes[:, None]
     return make_bins(sizes, numbers, marks[used], middles[used], usual)
@@ -42,6 +49,7 @@ def recut(old: Bins, sample: F8x2, most_numbers: int, is_young: bool) -> Bins:
 @kernel
 def _cut(
     address: int,
+    kept: I4,
     keys: I8x2,
     cells: F8x2,
     most: int,
@@ -59,13 +67,13 @@ def _cut(
             n_numbers += keys[f, i] < _MISSING_KEY
             n_plain += keys[f, i] < _CATEGORY_KEY
         n = 0
-        if not is_young and f < len(old.numbers):
-            n = _keep_numbers(old, f, cells[f], n_numbers, most, marks[f], middles[f])
+        if not is_young and kept[f] >= 0:
+            n = _keep_numbers(old, kept[f], cells[f], n_numbers, most, marks[f], middles[f])
         if n == 0:
             room = most if n_plain == n_rows else min(most, MOST_BINS // 2)
             n = _cut_numbers(cells[f], n_numbers, room, marks[f], middles[f])
         marks[f, 0] = marks[f, n + 1] = middles[f, 0] = middles[f, n + 1] = np.nan
-        size = _pick_categories(old, f, cells[f], n_plain, marks[f], n + 2, counts)
+        size = _pick_categories(old, kept[f], cells[f], n_plain, marks[f], n + 2, counts)
         for b in range(n + 2, size):
             middles[f, b] = marks[f, b]
         shapes[0, f], shapes[1, f] = size, n
@@ -75,6 +83,8 @@ def _cut(
 @tight
 def _keep_numbers(old: Bins, f: int, values: F8, n: int, most: int, marks: F8, middles: F8) -> int:
     """Copy the old number bins and return how many, or return 0 if they no longer fit."""
+    if old.numbers[f] > 1.5 * most:
+        return 0
     start = 0
     for b in range(1, old.numbers[f] + 1):
         marks[b], middles[b] = old.marks[old.first[f] + b], old.middles[old.first[f] + b]
@@ -87,7 +97,7 @@ def _keep_numbers(old: Bins, f: int, values: F8, n: int, most: int, marks: F8, m
             others = 0
             for i in range(start, end):
                 others += values[i] != middles[b]
-            if others > CROWDED * n / most + 4 or (others and 2 * old.numbers[f] < most):
+            if others > CROWDED * n / most + 4 or (others > 2 and 2 * old.numbers[f] < most):
                 return 0
         start = end
     return int(old.numbers[f])
@@ -113,18 +123,25 @@ def _cut_numbers(values: F8, n: int, most: int, marks: F8, middles: F8) -> int:
             and b < most
             and (end - start >= share or is_next_frequent or distinct <= most - b)
         ):
-            low, high = values[end - 1], values[end]
-            half = low / 2 + high / 2
-            marks[b], middles[b] = half if low <= half < high else low, values[(start + end) // 2]
+            marks[b], middles[b] = _between(values[end - 1], values[end]), values[(start + end) // 2]
             b, start = b + 1, end
     marks[b], middles[b] = np.inf, values[(start + n) // 2] if n else 0.0
     return b
 
 
 @tight
+def _between(low: float, high: float) -> float:
+    """A number near the middle with few digits, since people will read it in rules."""
+    half, digits = low / 2 + high / 2, -np.floor(np.log10(high / 4 - low / 4))
+    unit = 10.0 ** abs(digits)
+    cut = np.rint(half * unit) / unit if digits > 0 else np.rint(half / unit) * unit
+    return float(cut if low <= cut < high else half if low <= half < high else low)
+
+
+@tight
 def _pick_categories(old: Bins, f: int, cells: F8, start: int, marks: F8, b: int, tally: I8) -> int:
     """Give the bins from b on to the most frequent categories. Returns the number of bins."""
-    is_known = f < len(old.numbers)
+    is_known = f >= 0
     first = b
     if start < len(cells):
         for i in range(len(tally)):

@@ -5,7 +5,7 @@ import numpy as np
 from sdstream.native.bits import LIST_SPARE, list_bits, low_bits, lowest_bit
 from sdstream.native.jit import inline, tight
 from sdstream.native.rng import below
-from sdstream.native.state import F8, I4, U2, U8, State, U8x2, aligned
+from sdstream.native.state import F8, I4, U2, U8, State, U1x2, U8x2, aligned
 from sdstream.native.vectors import equal, load, popcounts, store, total, zeros
 from sdstream.rectangles.bins import MISSING, Bins
 from sdstream.rectangles.index import MOST_TESTS, flip
@@ -44,7 +44,7 @@ def grow(
 ) -> None:
     """Shrink for up to `depth` steps, keeping at least `least` of the sample's rows inside."""
     inside, targets, rows = sketch.inside, sketch.targets, sample.bins
-    n_words, width = sample.table.shape[1], rows.shape[1]
+    n_words = sample.table.shape[1]
     for w in range(n_words):
         inside[w], targets[w] = sample.members[-1, w], sample.members[sample.classes[anchor], w]
     sketch.n_features = 0
@@ -63,15 +63,12 @@ def grow(
 
         best_gain, best = 0.0, (0, 0, 0, False, 0)
         for _ in range(int(sketch.k[0])):
-            other, n = np.int64(sketch.others[np.uint64(below(rng, n_others))]), 0
-            for f in range(0, width, 64):
-                same = equal(load(rows, anchor * width + f, 64), load(rows, other * width + f, 64))
-                n = list_bits(~same & low_bits(width - f), f, sketch.differing, n)
-            if n == 0:
+            other = np.int64(sketch.others[np.uint64(below(rng, n_others))])
+            f = differing_feature(sketch, rows, anchor, other, rng)
+            if f < 0:
                 continue
-            f = np.int64(sketch.differing[np.uint64(below(rng, n))])
             mine, theirs = np.int64(rows[anchor, f]), np.int64(rows[other, f])
-            low, high = _propose(mine, theirs, bins.numbers[f], rng)
+            low, high = propose(mine, theirs, bins.numbers[f], rng)
             is_kept = low <= mine <= high
             if low > high:
                 kept, hits = _count_likely(sketch, sample, bins, f, mine, theirs, rate, False)
@@ -90,14 +87,24 @@ def grow(
         if low > high:
             _count_likely(sketch, sample, bins, f, np.int64(rows[anchor, f]), theirs, rate, True)
         elif is_kept:
-            _reject(sketch, sample, bins, f, 0, low - 1)
-            _reject(sketch, sample, bins, f, high + 1, bins.first[f + 1] - bins.first[f] - 1)
+            reject(sketch, sample, bins, f, 0, low - 1)
+            reject(sketch, sample, bins, f, high + 1, bins.first[f + 1] - bins.first[f] - 1)
         else:
-            _reject(sketch, sample, bins, f, low, high)
+            reject(sketch, sample, bins, f, low, high)
 
 
 @inline
-def _propose(mine: int, theirs: int, n_numbers: int, rng: U8) -> tuple[int, int]:
+def differing_feature(sketch: Sketch, rows: U1x2, i: int, j: int, rng: U8) -> int:
+    """A random feature on which two rows fall in different bins, or -1 if there is none."""
+    width, n = rows.shape[1], 0
+    for f in range(0, width, 64):
+        same = equal(load(rows, i * width + f, 64), load(rows, j * width + f, 64))
+        n = list_bits(~same & low_bits(width - f), f, sketch.differing, n)
+    return int(np.int64(sketch.differing[np.uint64(below(rng, n))])) if n else -1
+
+
+@inline
+def propose(mine: int, theirs: int, n_numbers: int, rng: U8) -> tuple[int, int]:
     """A range of bins that holds just one of the two. An empty one asks for `_count_likely`."""
     low, high = min(mine, theirs), max(mine, theirs)
     if high <= n_numbers:
@@ -141,12 +148,12 @@ def _count_likely(
         if b == mine or (b != theirs and t > 0 and p >= t * rate):
             kept, hits = kept + t, hits + p
         elif is_applied:
-            _reject(sketch, sample, bins, f, b, b)
+            reject(sketch, sample, bins, f, b, b)
     return kept, hits
 
 
 @tight
-def _reject(sketch: Sketch, sample: Sample, bins: Bins, f: int, low: int, high: int) -> None:
+def reject(sketch: Sketch, sample: Sample, bins: Bins, f: int, low: int, high: int) -> None:
     if low > high:
         return
     k = 0

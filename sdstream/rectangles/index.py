@@ -9,7 +9,7 @@ import numpy as np
 
 from sdstream.native.bits import LIST_SPARE, list_bits, lowest_bit
 from sdstream.native.jit import inline, kernel, tight
-from sdstream.native.state import I8, U1x2, U2, U8, State, U8x2, aligned, opened
+from sdstream.native.state import F4, F8, I8, U1x2, U2, U8, State, U8x2, aligned, opened
 from sdstream.native.vectors import load, store, zeros
 from sdstream.rectangles.bins import Bins, unusual
 
@@ -53,9 +53,15 @@ def find_cover(bins: Bins, index: U8x2, rows: U1x2, i: int, cover: Cover) -> Non
             n += 2
 
     extra = (len(index) - EXTRA_LINES) * n_words
-    for w in range(0, n_words, 8):
-        out = load(index, extra + 4 * n_words + w, 8)
+    whole = n_words & ~63  # reading a line from end to end is much faster than in parts
+    for w in range(0, whole, 64):
+        line = load(index, extra + 4 * n_words + w, 64)
         for k in range(n_dense):
+            line |= load(index, offsets[k] + w, 64)
+        store(bits, w, line)
+    for w in range(0, n_words, 8):
+        out = load(bits, w, 8) if w < whole else load(index, extra + 4 * n_words + w, 8)
+        for k in range(0 if w < whole else n_dense):
             out |= load(index, offsets[k] + w, 8)
         if n_dense < rows.shape[1]:
             ones, twos = load(index, extra + w, 8), load(index, extra + n_words + w, 8)
@@ -138,3 +144,26 @@ def make_index(bins: Bins, lines: U8x2, n_slots: int, n_live: int) -> U8x2:
     index[-1] = np.packbits(np.arange(n_slots) >= n_live, bitorder="little").view(np.uint64)
     _finish(bins.address, index)
     return index
+
+
+def share_by_feature(bins: Bins, index: U8x2, amounts: F4) -> F8:
+    """For each feature, the sum of the amounts of the rectangles that test it."""
+    sums = np.zeros(len(bins.numbers))
+    _share(bins.address, index, amounts, np.empty(index.shape[1], np.uint64), sums)
+    return sums
+
+
+@kernel
+def _share(address: int, index: U8x2, amounts: F4, tested: U8, sums: F8) -> None:
+    first, n_words = opened(Bins, address).first, index.shape[1]
+    for f in range(len(sums)):
+        for w in range(0, n_words, 8):
+            rejecting = zeros(np.uint64, 8)
+            for line in range(first[f], first[f + 1]):
+                rejecting |= load(index, line * n_words + w, 8)
+            store(tested, w, rejecting)
+        for w in range(n_words):
+            word = tested[w]
+            while word:
+                sums[f] += amounts[64 * w + lowest_bit(word)]
+                word &= word - np.uint64(1)

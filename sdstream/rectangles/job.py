@@ -10,22 +10,23 @@ from sdstream.native.floats import LANES, softmax
 from sdstream.native.jit import inline, kernel, tight
 from sdstream.native.rng import below, uniform
 from sdstream.native.state import F4, F8, I8, U2, U8, F4x2, State, U8x3, opened
-from sdstream.native.threads import acquire, exchange, sleep_microseconds, yield_processor
+from sdstream.native.threads import exchange
 from sdstream.native.vectors import load, store, where_less
 from sdstream.rectangles.bins import Bins
 from sdstream.rectangles.grow import Sketch, grow, place
+from sdstream.rectangles.handover import DONE, POSTED, RUNNING, is_posted_soon, wait
 from sdstream.rectangles.index import Cover, add_rectangles, clear, find_cover
 from sdstream.rectangles.ring import Ring, slot_of
 from sdstream.rectangles.sample import Sample, index_word, put_row
 from sdstream.rectangles.tallies import add_to_cover, sum_cover
 
-IDLE, POSTED, RUNNING, DONE = range(4)
-
+YOUNG_PACE = 4
 RECENT_ROWS = 1_024  # over which a new rectangle's classes are counted
 
 
 class Job(State):
     status: I8
+    has_worker: int
     bins: Bins
     ring: Ring
     indexes: U8x3  # the learner reads one while the job writes the other
@@ -34,6 +35,7 @@ class Job(State):
     start: int  # the round's rows
     end: int
     oldest: int
+    began: int  # the first row of the present concept
     n_classes: int
     growth: float  # rectangles per row
     rehearsals: int  # old rows per new one
@@ -70,32 +72,22 @@ def finish(job: Job) -> None:
         _grow_many(job)
         _rehearse(job)
         exchange(job.status, RUNNING, DONE)
-    turns = 0
-    while acquire(job.status) == RUNNING:
-        turns += 1
-        _pause(turns)
+    wait(job.status)
 
 
 @kernel
 def work(address: int, leave: I8, patience: int) -> None:
-    """Do this model's jobs for as long as they keep coming, or until `leave` is set."""
-    job, turns = opened(Job, address), 0
+    job = opened(Job, address)
     while True:
-        if acquire(job.status) == POSTED:
-            finish(job)
-            turns = 0
-        turns += 1
-        if turns > patience or acquire(leave):
+        finish(job)
+        if not is_posted_soon(job.status, leave, patience):
             return
-        _pause(turns)
 
 
 @inline
-def _pause(turns: int) -> None:
-    if turns < 400:
-        yield_processor()
-    else:
-        sleep_microseconds(20)
+def _youth(job: Job) -> float:
+    """From 1 toward 0 as a concept ages. Work pays best early, and costs little then."""
+    return job.k[77] / (job.k[77] + job.end - job.began)
 
 
 @inline
@@ -147,7 +139,7 @@ def _grow_many(job: Job) -> None:
     clear(new)
     for w in range(len(job.fresh)):
         job.fresh[w] = 0
-    pace = job.growth * (4 if job.n_live < len(job.born) else 1)
+    pace = job.growth * (1 + job.k[75] * _youth(job))
     job.n_new = 0
     for _ in range(min(int(pace * (job.end - job.start)) + 1, len(job.new_slots))):
         anchor = 0
@@ -170,7 +162,8 @@ def _grow_many(job: Job) -> None:
             counts[c] = 0
         for k in range(place(sketch, job.bins, new, slot, recent)):
             row = sketch.others[k]
-            counts[recent.classes[row]] += recent.weights[row]
+            if job.end - 1 - ((job.end - 1 - row) & (RECENT_ROWS - 1)) >= job.oldest:
+                counts[recent.classes[row]] += recent.weights[row]
         job.new_slots[job.n_new] = slot
         job.n_new += 1
     job.n_grown += job.n_new
@@ -207,7 +200,7 @@ def _rehearse(job: Job) -> None:
     ring, cover, n, sums, step = job.ring, job.cover, job.n_classes, job.sums, job.step
     index = job.indexes[1 - job.live]
     for new_row in range(max(job.start, job.oldest), job.end):
-        for turn in range(1 + job.rehearsals):
+        for turn in range(1 + job.rehearsals + int(job.k[79] * _youth(job))):
             slot = slot_of(ring, _draw_row(job, int(job.k[12]), job.k[13]) if turn else new_row)
             find_cover(job.bins, index, ring.bins, np.int64(slot), cover)
             sum_cover(job.settled, cover, sums)

@@ -2,15 +2,18 @@
 
 import numpy as np
 
-from sdstream.native.bits import cell_bits
+from sdstream.native.bits import cell_bits, popcount
 from sdstream.native.floats import LANES, leading, log, softmax
 from sdstream.native.jit import inline, kernel, tight
-from sdstream.native.state import F4, F8, I4, U1, U2, F4x2, F8x2, State, U1x2, opened
+from sdstream.native.state import F4, F8, I4, U1, U2, F4x2, F8x2, I4x2, State, U1x2, opened
 from sdstream.native.threads import exchange
-from sdstream.native.vectors import load, store, total, zeros
+from sdstream.native.vectors import largest, less, load, store, total, zeros
 from sdstream.rectangles.bins import Bins, bin_row
 from sdstream.rectangles.index import Cover, find_cover
-from sdstream.rectangles.job import DONE, IDLE, POSTED, Job, correction, finish
+from sdstream.rectangles.job import Job, correction, finish
+from sdstream.rectangles.handover import DONE, IDLE, POSTED
+from sdstream.rectangles.change import Watch, has_changed
+from sdstream.rectangles.pairs import derive
 from sdstream.rectangles.linear import Linear, Terms, linear_vote, move, squared_length
 from sdstream.rectangles.mix import (
     COUNTS,
@@ -23,9 +26,12 @@ from sdstream.rectangles.mix import (
     combine,
     tune,
 )
-from sdstream.rectangles.neighbours import Window, neighbour_votes, remember
+from sdstream.rectangles.neighbours import Search, Window, neighbour_votes, remember
 from sdstream.rectangles.ring import Ring, slot_of
 from sdstream.rectangles.tallies import add_to_cover, sum_cover
+
+
+COUNT_FLOOR = 0.01
 
 
 class Reading(State):
@@ -38,8 +44,8 @@ class Reading(State):
     terms: Terms
     scores: F4  # a padded row of classes per vote, then the mix, then room to work in
     p: F4
-    query: U1
-    nearest: U2
+    search: Search
+    margin: float  # neighbours are asked only if a class is this near the best one's score
     is_current: int  # nothing was learned since `cells` was read
 
 
@@ -50,6 +56,8 @@ class Learner(State):
     window: Window
     linear: Linear
     mix: Mix
+    watch: Watch
+    pairs: I4x2
     reading: Reading
     n_classes: int
     # Per rectangle, side by side so that one pass sums them: class counts times `count_gains`,
@@ -64,11 +72,7 @@ class Learner(State):
     faded: int  # the row count when counts last faded
     next_recut: int
     wants_worker: int
-    has_worker: int
-    usual_miss: float
-    surprise: float
-    calm: int
-    n_changes: int
+    n_recuts: int
     k: F8
 
 
@@ -76,7 +80,10 @@ class Learner(State):
 def read(model: Learner, reading: Reading, cells: F8x2, i: int) -> None:
     n, sums, scores = model.n_classes, reading.sums, reading.scores
     stride = len(reading.p)
-    bin_row(model.bins, cells, i, reading.row, 0)
+    for f in range(cells.shape[1]):
+        reading.cells[0, f] = cells[i, f]
+    derive(model.pairs, reading.cells, 0)
+    bin_row(model.bins, reading.cells, 0, reading.row, 0)
     find_cover(model.bins, model.job.indexes[model.job.live], reading.row, 0, reading.cover)
     sum_cover(model.votes, reading.cover, sums)
 
@@ -86,25 +93,32 @@ def read(model: Learner, reading: Reading, cells: F8x2, i: int) -> None:
     scale = np.float32(1) / (total(counted) + np.float32(1e-30))
     for c in range(0, n, LANES):
         shares = leading(load(sums, c, LANES), n - c, 0.0) * scale
-        store(scores, COUNTS * stride + c, log(shares + model.k[15] / n))
+        store(scores, COUNTS * stride + c, log(shares + COUNT_FLOOR / n))
         store(scores, RECENT * stride + c, load(sums, n + c, LANES))
         store(scores, SETTLED * stride + c, load(sums, 2 * n + 1 + c, LANES))
-    neighbour_votes(
-        model.window,
-        model.bins,
-        model.ring,
-        reading.row,
-        reading.query,
-        reading.nearest,
-        scores,
-        LATEST * stride,
-        stride,
-    )
     linear_vote(
-        model.linear, model.bins, cells, i, reading.row, reading.terms, scores, LINEAR * stride
+        model.linear, model.bins, reading.cells, reading.row, reading.terms, scores, LINEAR * stride
     )
+    for c in range(0, 2 * stride, LANES):
+        store(scores, c, zeros(np.float32, LANES))
     combine(model.mix, scores, stride)
+    if len(model.window.tiles) and _is_close(scores, N_VOTES * stride, n, reading.margin):
+        neighbour_votes(
+            model.window, model.bins, model.ring, reading.row, reading.search, scores, stride
+        )
+        combine(model.mix, scores, stride)
     softmax(scores, N_VOTES * stride, n, reading.p)
+
+
+@inline
+def _is_close(scores: F4, start: int, n: int, margin: float) -> bool:
+    top = np.float32(-np.inf)
+    for c in range(0, n, LANES):
+        top = max(top, largest(leading(load(scores, start + c, LANES), n - c, -1e30)))
+    rivals = 0
+    for c in range(0, n, LANES):
+        rivals += popcount(less(top - margin, leading(load(scores, start + c, LANES), n - c, -1e30)))
+    return rivals > 1
 
 
 @tight
@@ -122,8 +136,6 @@ def predict(address: int, reading_address: int, cells: F8x2, out: F8x2) -> None:
     for i in range(len(cells)):
         read(model, reading, cells, i)
         _answer(reading, out, i)
-    for f in range(cells.shape[1] if len(cells) else 0):
-        reading.cells[0, f] = cells[-1, f]
     reading.is_current = len(cells) > 0
 
 
@@ -141,28 +153,30 @@ def learn(address: int, cells: F8x2, classes: I4, weights: F8, out: F8x2) -> int
         reading.is_current = 0
         if len(out):
             _answer(reading, out, i)
-        _update(model, cells, i, np.int64(classes[i]), np.float32(weights[i]))
+        _update(model, np.int64(classes[i]), np.float32(weights[i]))
         if ring.rows >= model.round_end:
+            finish(model.job)
             _install(model)
             if ring.rows >= model.next_recut:
                 return -(i + 1)
             _post(model)
-            if model.wants_worker and not model.has_worker:
+            if model.wants_worker and not model.job.has_worker:
                 return -(i + 1)
     return len(cells)
 
 
 @tight
-def _update(model: Learner, cells: F8x2, i: int, y: int, weight: float) -> None:
+def _update(model: Learner, y: int, weight: float) -> None:
     reading, ring, n, step, p = model.reading, model.ring, model.n_classes, model.step, model.p
     scores, stride = reading.scores, len(reading.p)
     miss = np.float32(1) - reading.p[y]
 
     slot, raw = slot_of(ring, ring.rows), np.uint64(ring.rows & (len(ring.cells) - 1))
+    cells = reading.cells
     for f in range(cells.shape[1]):
         ring.bins[slot, f] = reading.row[0, f]
     for f in range(cells.shape[1]):
-        ring.cells[raw, f] = cells[i, f]
+        ring.cells[raw, f] = cells[0, f]
     ring.classes[slot], ring.weights[slot], ring.misses[slot] = y, weight, miss
     remember(model.window, model.bins, ring, ring.rows)
     ring.rows += 1
@@ -185,31 +199,26 @@ def _update(model: Learner, cells: F8x2, i: int, y: int, weight: float) -> None:
 
     softmax(scores, LINEAR * stride, n, p)
     length = np.float32(squared_length(reading.terms))
-    rate = np.float32(model.k[30] + model.k[31] / np.sqrt(ring.rows - ring.oldest)) / length
+    rate = np.float32(model.k[30] + model.k[31] / np.sqrt(ring.rows - model.watch.began)) / length
     if correction(p, n, y, weight, rate, length) > 0.005:
         move(model.linear, reading.terms, p)
 
-    # drift
-    model.surprise = max(0.0, model.surprise + miss - model.usual_miss - model.k[32])
-    model.usual_miss += (miss - model.usual_miss) / min(ring.rows - ring.oldest, model.k[34])
-    if model.surprise == 0:
-        model.calm = ring.rows
-    elif model.surprise > model.k[33]:
-        ring.oldest = max(ring.oldest, min(model.calm, ring.rows - 1))
-        model.surprise, model.usual_miss = 0.0, 1.0
-        model.n_changes += 1
+    if has_changed(model.watch, ring):
+        ring.oldest, model.round_end = max(ring.oldest, model.watch.began), ring.rows
 
 
 @tight
 def _install(model: Learner) -> None:
     """Fade the counts and the recent corrections, and take over the job's result."""
     job, votes, n = model.job, model.votes, model.n_classes
-    finish(job)
     if not exchange(job.status, DONE, IDLE):
         return
     job.live = 1 - job.live
     rows, model.faded = model.ring.rows - model.faded, model.ring.rows
     lasting, fresh = np.float32(model.k[18] ** rows), np.float32(model.k[19] ** rows)
+    if job.began != model.watch.began:
+        lasting = np.float32(model.k[38])
+        _start_over(model)
     for k in range(job.n_new):
         slot = job.new_slots[k]
         model.count_gains[slot] = 1
@@ -232,6 +241,18 @@ def _install(model: Learner) -> None:
 
 
 @inline
+def _start_over(model: Learner) -> None:
+    job = model.job
+    job.began = model.watch.began
+    for slot in range(job.n_live):
+        job.errors[slot] = 0
+        for c in range(model.n_classes):
+            job.settled[slot, c] *= model.k[39]
+    for vote in range(N_VOTES):
+        model.mix.spread[vote, vote] += model.k[29]
+
+
+@inline
 def _faded(value: float, factor: float) -> float:
     """What would become a subnormal number, which is slow, becomes zero."""
     return value * factor if abs(value) > np.float32(1e-25) else np.float32(0)
@@ -240,7 +261,7 @@ def _faded(value: float, factor: float) -> float:
 @tight
 def _post(model: Learner) -> None:
     job, ring = model.job, model.ring
-    length = min(model.longest_round, 1 + ring.rows // 32)
+    length = min(model.longest_round, 1 + (ring.rows - job.began) // int(model.k[80] or 32))
     model.round_end = min(ring.rows + length, model.next_recut)
     # The next round's rows will overwrite the oldest while the job runs.
     ring.oldest = max(ring.oldest, model.round_end - len(ring.classes))

@@ -7,7 +7,7 @@ from sdstream.native.jit import inline, tight
 from sdstream.native.state import F4, F8, F8x2, State
 from sdstream.native.vectors import largest, load, maximum, store, total, zeros
 
-COUNTS, RECENT, SETTLED, LATEST, NEAREST, LINEAR = range(6)
+LATEST, NEAREST, COUNTS, RECENT, SETTLED, LINEAR = range(6)
 N_VOTES = 6
 
 
@@ -21,7 +21,7 @@ class Mix(State):
 
 def make_mix(k) -> Mix:
     weights, spread = np.zeros(8), np.zeros(8)
-    weights[:N_VOTES], spread[:N_VOTES] = k[40:46], k[46]
+    weights[:N_VOTES], spread[:N_VOTES] = k[[43, 44, 40, 41, 42, 45]], k[46]
     return Mix(weights=weights, spread=np.diag(spread), mean=np.zeros(8), gap=np.zeros(8), k=k)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sdstream.native.jit import inline
-from sdstream.native.state import F4, U2, F8x2, State, U1x2
+from sdstream.native.state import F4, I8, U2, F8x2, State, U1x2
 
 
 class Ring(State):
@@ -19,3 +19,8 @@ class Ring(State):
 @inline
 def slot_of(ring: Ring, row: int) -> np.uint64:
     return np.uint64(row & (len(ring.classes) - 1))
+
+
+def last_rows(ring: Ring, *lengths: int) -> I8:
+    """The numbers of the latest rows, as many as all of these lengths allow."""
+    return np.arange(max(ring.rows - min(lengths), 0), ring.rows)

@@ -1,0 +1,130 @@
+"""What a learner can say of itself: the votes behind one answer, its best rules and features."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from sdstream.columns import Columns
+from sdstream.explanation import Explanation, Rule
+from sdstream.native.state import F8, I8, U2, F8x2
+from sdstream.rectangles import layout, mix
+from sdstream.rectangles.learner import COUNT_FLOOR, Learner, predict
+from sdstream.rectangles.ring import last_rows
+from sdstream.rectangles.wording import Wording
+from sdstream.rows import Label
+
+MOST_SHUFFLED = 64  # features whose importance is measured; the others' is taken as zero
+
+
+def explain(
+    model: Learner, columns: Columns, classes: Sequence[Label], proba: F8, shift: F8, top: int
+) -> Explanation:
+    """Of the row that was read last. `shift` is what balancing added to each class's score."""
+    reading, n = model.reading, len(classes)
+    scores = reading.scores.reshape(mix.N_VOTES + 1, -1)[:, :n].astype(np.float64)
+    best = int(proba.argmax())
+    if n == 1:
+        return Explanation(classes[best], 1.0, None, 0.0, [], {})
+    final = scores[-1] + shift
+    rival = int(np.where(np.arange(n) == best, -np.inf, final).argmax())
+    leads = model.mix.weights[: mix.N_VOTES] * (scores[:-1, best] - scores[:-1, rival])
+
+    slots = reading.cover.ids[: reading.cover.size].astype(np.int64)
+    counts, recent, settled = _tables(model, slots)
+    # The count vote is a log of summed counts. Each rectangle's part of that lead is its part of
+    # the difference between the two sums.
+    shares = counts.sum(axis=0) / (counts.sum() + 1e-30) + COUNT_FLOOR / n
+    gap = shares[best] - shares[rival]
+    slope = np.log(shares[best] / shares[rival]) / gap if abs(gap) > 1e-9 else 1 / shares[best]
+    weights = model.mix.weights
+    per_class = weights[mix.COUNTS] * slope * counts / (counts.sum() + 1e-30)
+    per_class += weights[mix.RECENT] * recent + weights[mix.SETTLED] * settled
+    votes = per_class[:, best] - per_class[:, rival]
+
+    # Rectangles that read alike are one rule, whose vote is the sum of theirs.
+    wording = Wording(model.bins, model.ring, columns, reading.row[0], model.pairs)
+    index, alike = model.job.indexes[model.job.live], dict[str, list[int]]()
+    for k in np.argsort(-abs(votes), kind="stable")[: 3 * top].tolist():
+        alike.setdefault(wording.rectangle(index, slots[k]), []).append(k)
+    chosen = sorted(alike.items(), key=lambda item: -abs(votes[item[1]].sum()))[:top]
+    rules = [
+        _rule(model, text, classes, best, slots[ks[0]], votes[ks].sum()) for text, ks in chosen
+    ]
+
+    score = float(final[best] - final[rival])
+    rest = {
+        "nearby rows": float(leads[mix.LATEST] + leads[mix.NEAREST]),
+        "the linear vote": float(leads[mix.LINEAR]),
+        "balancing the classes": float(shift[best] - shift[rival]),
+    }
+    others = score - sum(rest.values()) - sum(rule.vote for rule in rules)
+    n_others = len(slots) - sum(len(ks) for _, ks in chosen)
+    rest = {f"{n_others} other rectangles": others} | {k: v for k, v in rest.items() if v}
+    return Explanation(classes[best], float(proba[best]), classes[rival], score, rules, rest)
+
+
+def strongest_rules(
+    model: Learner, columns: Columns, classes: Sequence[Label], top: int
+) -> list[Rule]:
+    """For each class, the rectangles that hold many of its recent rows and few others."""
+    slots = np.arange(model.job.n_live)
+    counts = _tables(model, slots)[0] / model.count_gains[slots, None]
+    priors = (counts[0] + 1) / (counts[0] + 1).sum()
+    rates = (counts + 4 * priors) / (counts.sum(axis=1, keepdims=True) + 4)
+    lifts = np.log(rates / priors)
+    strengths = np.sqrt(counts) * rates * lifts
+    wording = Wording(model.bins, model.ring, columns, None, model.pairs)
+    index, rules = model.job.indexes[model.job.live], []
+    for c in range(len(classes)):
+        found: dict[str, Rule] = {}
+        for slot in np.argsort(-strengths[:, c], kind="stable")[: 8 * top].tolist():
+            if strengths[slot, c] <= 0 or len(found) == top:
+                break
+            text = wording.rectangle(index, slot)
+            found.setdefault(text, _rule(model, text, classes, c, slot, lifts[slot, c]))
+        rules += found.values()
+    return rules
+
+
+def importances(model: Learner, width: int) -> F8:
+    """Each column's share of the accuracy (by Brier score) lost when it is shuffled."""
+    relevance = layout.relevance(model)
+    for side in range(2):
+        np.add.at(relevance, model.pairs[:, side], relevance[width:])
+    features = np.argsort(-relevance[:width], kind="stable")[:MOST_SHUFFLED]
+    cells, classes = recent_rows(model, max(16_384 // max(len(features), 1), 512))
+    reading, truth = layout.make_reading(model), np.eye(model.n_classes)[classes]
+    reading.margin = 0  # these rows would be their own nearest neighbours
+
+    def loss(rows: F8x2) -> float:
+        out = np.empty(truth.shape)
+        predict(model.address, reading.address, rows, out)
+        return float(np.square(out - truth).sum())
+
+    base, losses = loss(cells), np.zeros(width)
+    order = np.random.default_rng(0).permutation(len(cells))
+    for f in features.tolist():
+        column = cells[:, f].copy()
+        cells[:, f] = column[order]
+        losses[f], cells[:, f] = max(loss(cells) - base, 0), column
+    return losses / (losses.sum() or 1)
+
+
+def recent_rows(model: Learner, most: int) -> tuple[F8x2, U2]:
+    """The cells and classes of the latest rows, oldest first."""
+    ring = model.ring
+    rows = last_rows(ring, len(ring.cells), ring.rows - ring.oldest, most)
+    cells = ring.cells[rows % len(ring.cells), : ring.cells.shape[1] - len(model.pairs)]
+    return np.ascontiguousarray(cells), ring.classes[rows % len(ring.classes)]
+
+
+def _tables(model: Learner, slots: I8) -> tuple[F8x2, F8x2, F8x2]:
+    votes, n = model.votes[slots].astype(np.float64), model.n_classes
+    return votes[:, :n], votes[:, n : 2 * n], votes[:, 2 * n + 1 : 3 * n + 1]
+
+
+def _rule(
+    model: Learner, text: str, classes: Sequence[Label], c: int, slot: int, vote: float
+) -> Rule:
+    counts = model.votes[slot, : len(classes)] / model.count_gains[slot]
+    return Rule(text, classes[c], dict(zip(classes, counts.tolist(), strict=True)), float(vote))
