@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from sdstream.devroye.registered import RegisteredNNClassifier
     from sdstream.devroye.sequential import SequentialNNClassifier
     from sdstream.rectangles.classifier import SDClassifier
+    from sdstream.rectangles.merging import merge
 
 __all__ = [
     "KINDS",
@@ -35,10 +36,11 @@ __all__ = [
     "create",
     "load",
     "loads",
+    "merge",
     "warm_up",
 ]
 
-_PLACES = [*KINDS.values()]
+_PLACES = [*KINDS.values(), "sdstream.rectangles.merging:merge"]
 
 
 def __getattr__(name: str) -> Any:

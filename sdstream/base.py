@@ -128,9 +128,9 @@ class Estimator(base.Classifier):
     def warm_up(cls) -> None:
         """Compile, or load from the cache, every kernel that this kind of model calls."""
         model = cls(balanced=True)
-        rows = [{"a": i % 7, "b": "xyz"[i % 3]} for i in range(96)]
-        model.predict_then_learn_many(rows, [i % 3 for i in range(96)], w=range(96))
-        model.learn_one(rows[0], 0)
+        rows = [{"a": i % 7, "b": "xyz"[i % 3], "c": i % 11} for i in range(160)]
+        model.predict_then_learn_many(rows, [i % 3 for i in range(160)], w=range(160))
+        model.learn_one(rows[0], 3)
         model.predict_one(rows[0])
         model.predict_many(rows)
         cls.from_state(modelfile.unpack(model.to_bytes()))

@@ -29,7 +29,11 @@ class Watch(State):
 
 def make_watch(K) -> Watch:
     return Watch(
-        surprise=np.zeros(2), level=np.ones(2), threshold=np.full(2, 1e9), calm=np.zeros(2, np.int64), k=K
+        surprise=np.zeros(2),
+        level=np.ones(2),
+        threshold=np.full(2, 1e9),
+        calm=np.zeros(2, np.int64),
+        k=K,
     )
 
 
@@ -50,7 +54,9 @@ def has_changed(watch: Watch, ring: Ring) -> bool:
         # Misses fall anyway while a concept is new.
         if surprise == 0 or (side == FALL and age < 4_096):
             surprise, watch.calm[side] = 0.0, rows
-            watch.threshold[side] = (watch.k[33] + watch.k[35] * watch.level[side]) * (1 + watch.k[81] * max(watch.burstiness - 0.05, 0))
+            watch.threshold[side] = (watch.k[33] + watch.k[35] * watch.level[side]) * (
+                1 + watch.k[81] * max(watch.burstiness - 0.05, 0)
+            )
         watch.surprise[side] = surprise
         watch.level[side] += (surprise - watch.level[side]) / min(rows + 256, watch.k[36])
         if surprise > watch.threshold[side] and watch.calm[side] > watch.began:

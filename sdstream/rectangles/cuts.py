@@ -123,7 +123,10 @@ def _cut_numbers(values: F8, n: int, most: int, marks: F8, middles: F8) -> int:
             and b < most
             and (end - start >= share or is_next_frequent or distinct <= most - b)
         ):
-            marks[b], middles[b] = _between(values[end - 1], values[end]), values[(start + end) // 2]
+            marks[b], middles[b] = (
+                _between(values[end - 1], values[end]),
+                values[(start + end) // 2],
+            )
             b, start = b + 1, end
     marks[b], middles[b] = np.inf, values[(start + n) // 2] if n else 0.0
     return b

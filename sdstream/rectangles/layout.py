@@ -25,10 +25,75 @@ from sdstream.rectangles.sample import make_sample
 from sdstream.rectangles.tallies import table_width
 
 K = np.zeros(128)
-for i, v in {0: 16, 1: 1024, 2: .5, 3: 2, 4: .1, 5: 8, 6: 7, 7: 2, 8: 8, 9: 1024, 10: .2, 11: .2, 12: 256, 13: .2, 14: .005,
-    15: .01, 16: 0.0, 17: 8, 18: .999, 19: .996, 20: 4, 21: 4, 22: 8, 23: .1, 24: .1, 25: 2, 28: 5, 30: .05, 31: 4, 32: .05, 33: 6, 34: 1000, 35: 14, 36: 8192, 37: .1, 38: .05, 39: .3,
-    40: .4, 41: .2, 42: .4, 43: .1, 44: .1, 45: .1, 46: .1, 47: .005, 48: .2, 49: 0, 50: 1, 51: 1, 52: 1, 53: 1, 54: 1, 55: 1,
-    60: 4096, 63: 0.5, 71: 64, 73: .5, 75: 24, 76: 1, 77: 512, 79: 8, 84: 640, 85: 32, 78: 2, 81: 100, 82: 1.25, 83: 5}.items():
+for i, v in {
+    0: 16,
+    1: 1024,
+    2: 0.5,
+    3: 2,
+    4: 0.1,
+    5: 8,
+    6: 7,
+    7: 2,
+    8: 8,
+    9: 1024,
+    10: 0.2,
+    11: 0.2,
+    12: 256,
+    13: 0.2,
+    14: 0.005,
+    15: 0.01,
+    16: 0.0,
+    17: 8,
+    18: 0.999,
+    19: 0.996,
+    20: 4,
+    21: 4,
+    22: 8,
+    23: 0.1,
+    24: 0.1,
+    25: 2,
+    28: 5,
+    30: 0.05,
+    31: 4,
+    32: 0.05,
+    33: 6,
+    34: 1000,
+    35: 14,
+    36: 8192,
+    37: 0.1,
+    38: 0.05,
+    39: 0.3,
+    40: 0.4,
+    41: 0.2,
+    42: 0.4,
+    43: 0.1,
+    44: 0.1,
+    45: 0.1,
+    46: 0.1,
+    47: 0.005,
+    48: 0.2,
+    49: 0,
+    50: 1,
+    51: 1,
+    52: 1,
+    53: 1,
+    54: 1,
+    55: 1,
+    60: 4096,
+    63: 0.5,
+    71: 64,
+    73: 0.5,
+    75: 24,
+    76: 1,
+    77: 512,
+    79: 8,
+    84: 640,
+    85: 32,
+    78: 2,
+    81: 100,
+    82: 1.25,
+    83: 5,
+}.items():
     K[i] = v
 
 
@@ -71,8 +136,13 @@ def lay_out(model: Learner, size: Size, width: int, n_classes: int, cleared: lis
     if ring.rows >= model.next_recut:
         model.next_recut = ring.rows + min(max(int(K[78]) * ring.rows, 1), int(K[60]))
     kept = _choose_columns(model, width, cleared)
-    import sdstream.rectangles.recut as R; R.NUMBER_BINS, R.LEAST = int(K[84]), int(K[85])
-    n_slots = max(min(size.rectangles, padded(int((1 + K[75]) * size.growth * model.next_recut) + 64, BLOCK)), len(job.born))
+    import sdstream.rectangles.recut as R
+
+    R.NUMBER_BINS, R.LEAST = int(K[84]), int(K[85])
+    n_slots = max(
+        min(size.rectangles, padded(int((1 + K[75]) * size.growth * model.next_recut) + 64, BLOCK)),
+        len(job.born),
+    )
     new = recut(
         ring,
         old,
@@ -81,8 +151,9 @@ def lay_out(model: Learner, size: Size, width: int, n_classes: int, cleared: lis
         n_live=job.n_live,
         n_slots=n_slots,
         most_rows=size.ring,
-        wanted=model.next_recut,
+        wanted=max(model.next_recut, model.round_end),
     )
+    ring.oldest = max(ring.oldest, model.round_end - len(ring.classes))
     model.bins = job.bins = new.bins
     job.indexes = aligned((2, *new.index.shape), np.uint64)
     job.indexes[job.live] = new.index
@@ -114,7 +185,7 @@ def _choose_columns(model: Learner, width: int, cleared: list[int]) -> I4:
     model.n_recuts += 1
     paired = kept_pairs(old_pairs, pairs, old_width)
     kept = np.concatenate([kept_columns(old_width, width, cleared), paired])
-    move_cells(ring, kept, model.next_recut)
+    move_cells(ring, kept, max(model.next_recut, model.round_end))
     derive_all(pairs, ring.cells)
     return kept
 

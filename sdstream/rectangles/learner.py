@@ -117,7 +117,9 @@ def _is_close(scores: F4, start: int, n: int, margin: float) -> bool:
         top = max(top, largest(leading(load(scores, start + c, LANES), n - c, -1e30)))
     rivals = 0
     for c in range(0, n, LANES):
-        rivals += popcount(less(top - margin, leading(load(scores, start + c, LANES), n - c, -1e30)))
+        rivals += popcount(
+            less(top - margin, leading(load(scores, start + c, LANES), n - c, -1e30))
+        )
     return rivals > 1
 
 

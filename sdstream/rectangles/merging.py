@@ -81,8 +81,12 @@ def _interleaved(shards: list[SDClassifier], width: int) -> tuple[I8, I8]:
     most = 2 * min(layout.SIZES[shards[0].size].ring, RING_BYTES // (width + 1))
     seen = np.array([shard.rows_learned for shard in shards])
     rings = [shard._learner.ring for shard in shards]
-    counts = np.minimum([ring.rows - ring.oldest for ring in rings], np.ceil(seen / seen.sum() * most))
-    spans = [np.arange(ring.rows - int(n), ring.rows) for ring, n in zip(rings, counts, strict=True)]
+    counts = np.minimum(
+        [ring.rows - ring.oldest for ring in rings], np.ceil(seen / seen.sum() * most)
+    )
+    spans = [
+        np.arange(ring.rows - int(n), ring.rows) for ring, n in zip(rings, counts, strict=True)
+    ]
     order = np.argsort(np.concatenate([np.linspace(0, 1, len(s)) for s in spans]), kind="stable")
     owners = np.repeat(np.arange(len(shards)), counts.astype(int))
     return owners[order], np.concatenate(spans)[order]

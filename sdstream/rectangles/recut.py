@@ -135,7 +135,9 @@ def _rebin_rows(ring_address: int, old_address: int, address: int, kept: I4, mov
             start, size = old.first[kept[f]], old.first[kept[f] + 1] - old.first[kept[f]]
             is_same = size == bins.first[f + 1] - bins.first[f]
             for b in range(size if is_same else 0):
-                is_same &= cell_bits(old.marks[start + b]) == cell_bits(bins.marks[bins.first[f] + b])
+                is_same &= cell_bits(old.marks[start + b]) == cell_bits(
+                    bins.marks[bins.first[f] + b]
+                )
             if is_same:
                 continue
             for slot in range(len(ring.classes)):

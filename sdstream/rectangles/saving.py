@@ -79,8 +79,11 @@ def restore(state: dict[str, Any], size: Size, width: int, n_classes: int) -> Le
     expect(0 < job.n_live <= n_slots and 0 <= job.n_new <= len(job.new_slots), "the rectangles")
     expect(_within(job.new_slots, n_slots), "the new rectangles")
     expect(rows < model.round_end <= rows + size.round, "the round")
-    expect(rows < model.next_recut <= rows + RECUT_ROWS, "the next recut")
-    expect(len(ring.classes) >= min(model.next_recut, SHORTEST_RING), "the ring's length")
+    expect(0 < model.next_recut <= rows + RECUT_ROWS, "the next recut")
+    expect(
+        len(ring.classes) >= min(max(model.next_recut, model.round_end), SHORTEST_RING),
+        "the ring's length",
+    )
     expect(min(model.gains.min(), model.count_gains.min(), job.rates.min()) > 0, "the gains")
     return model
 

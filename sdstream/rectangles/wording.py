@@ -33,7 +33,9 @@ class Wording:
         self._names = [*map(feature_name, names), *["?"] * (columns.width - len(names))]
         for a, b, sign in pairs.tolist():
             unit = " (seconds)" if {a, b} <= self._dates else ""
-            self._names.append(f"{self._names[a]} {'+' if sign > 0 else '-'} {self._names[b]}{unit}")
+            self._names.append(
+                f"{self._names[a]} {'+' if sign > 0 else '-'} {self._names[b]}{unit}"
+            )
 
     def rectangle(self, index: U8x2, slot: int) -> str:
         first = self._bins.first
