@@ -25,7 +25,7 @@ def rerun(folder):
         def run(*command):
             done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
             assert done.returncode == 0, (command, done.stderr)
-            return done.stderr + done.stdout
+            return re.sub("sdstream: compiling.*\n", "", done.stderr) + done.stdout
 
         def redo(block):
             if block[1] == "python":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -142,11 +143,11 @@ def _overview(model: Any, top: int, as_json: bool) -> None:
         [name, percent(share), "#" * round(BAR_WIDTH * share / largest)]
         for name, share in shares[:MOST_FEATURES]
     ]
-    show(
-        table(["feature", "importance", ""], bars, left=(0, 2)),
-        heading("Strongest rules"),
-        "\n".join(map(printable, rules)),
-    )
+    parts: list[Any] = [table(["feature", "importance", ""], bars, left=(0, 2))]
+    for label, own in groupby(rules, lambda rule: rule.label):
+        title = heading(f"Strongest rules for {label}: vote, rule, [recent rows by class]")
+        parts += [title, "\n".join(map(printable, own))]
+    show(*parts)
 
 
 def _plot(subject: Subject, model: Any, axes: tuple[str, str] | None, path: Path) -> None:
