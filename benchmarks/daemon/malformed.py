@@ -32,7 +32,7 @@ VALID = {
     "learn_many": {"X": ROWS, "y": [0, 1], "w": [1, 2]},
     "predict_then_learn": {"X": table(texts={1: coded(0, -1)}), "y": coded(0, 1), "proba": True},
     "label": {"id": "waiting", "y": 1, "w": 1},
-    "label_many": {"ids": ["waiting", "q"], "y": [0, 1], "w": [1, 2]},
+    "label_many": {"ids": ["waiting", "too"], "y": [0, 1], "w": [1, 2]},
     "explain": {"x": ROWS[0], "top": 3},
     "create": {"model": "new", "kind": "sd", "settings": {}, "retention": 5, "score": True},
     "configure": {"label_after": "1d", "default_label": 0},
@@ -132,7 +132,7 @@ def run(folder, n_requests):
     with Daemon(folder, "--snapshot-every", "1d") as daemon, Plain(daemon.endpoint) as call:
         call.envelope["model"] = "m"
         call("learn_many", X=ROWS * 50, y=[0, 1] * 50)
-        call("predict", x=ROWS[0], id="waiting")
+        call("predict_many", X=ROWS, ids=["waiting", "too"])
         before = state(daemon, call)
 
         @settings(

@@ -146,7 +146,7 @@ class StaleRequestError(DaemonError):
     code = "stale"
 
 
-ERRORS = {kind.code: kind for kind in (DaemonError, *DaemonError.__subclasses__())}
+ERRORS = {kind.code: kind for kind in DaemonError.__subclasses__()} | {"internal": DaemonError}
 
 
 def error_from(error: dict[str, Any]) -> DaemonError:
