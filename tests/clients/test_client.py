@@ -40,9 +40,7 @@ def test_rows_one_at_a_time_get_the_answers_of_a_model_in_the_process(client):
         local.learn_one(x, y, w=1 + i % 2)
     assert client.explain_one(x) == local.explain_one(x)
     assert client.feature_importances() == local.feature_importances()
-    assert [str(rule) for rule in client.strongest_rules(3)] == [
-        str(rule) for rule in local.strongest_rules(3)
-    ]
+    assert client.strongest_rules(3) == local.strongest_rules(3) != []
 
 
 def test_a_frame_of_many_chunks_gets_the_answers_of_a_model_in_the_process(client):

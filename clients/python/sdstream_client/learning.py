@@ -1,11 +1,12 @@
 """The operations that learn and predict. They take and return what a model in the process does."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from sdstream.batches import Floats, read_batch, read_labels, read_weights
+from sdstream.explanation import Explanation, Rule
 from sdstream.frames import labels_like, probabilities_like
 from sdstream.rows import Label, Name, check_classes, read_label, read_row, read_weight
 from sdstream_client import wire
@@ -14,9 +15,6 @@ from sdstream_client.errors import DaemonError, UnknownModelError
 from sdstream_client.link import Link, Plan
 from sdstream_client.splitting import Rows, join_predictions, pipeline, read_ids
 from sdstream_client.wire import Message
-
-if TYPE_CHECKING:
-    from sdstream.explanation import Explanation
 
 T = TypeVar("T")
 Id = str | int
@@ -179,10 +177,8 @@ class Learning(BaseClient):
             return []
 
     @operation
-    def explain_one(self, x: Any, top: int = 5) -> Plan["Explanation"]:
+    def explain_one(self, x: Any, top: int = 5) -> Plan[Explanation]:
         """Why the model predicts what it does for `x`."""
-        from sdstream.explanation import Explanation
-
         message = {"op": "explain", "x": read_row(x), "top": top}
         return self._call("ask", message, Explanation.from_dict)
 
@@ -192,9 +188,10 @@ class Learning(BaseClient):
         return self._call("ask", {"op": "importances"}, _importances)
 
     @operation
-    def strongest_rules(self, top: int = 10) -> Plan[Sequence[Any]]:
-        """The rules that carry the most weight."""
-        return self._call("ask", {"op": "rules", "top": top}, itemgetter("rules"))
+    def strongest_rules(self, top: int = 10) -> Plan[list[Rule]]:
+        """Up to `top` rules for each class."""
+        result = yield from self._call("ask", {"op": "rules", "top": top}, itemgetter("rules"))
+        return [Rule.from_dict(rule) for rule in result]
 
 
 def _labelled(X: Any, y: Any, w: Any) -> Rows:
