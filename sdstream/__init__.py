@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from sdstream.devroye.recursive import RecursiveKernelClassifier
     from sdstream.devroye.registered import RegisteredNNClassifier
     from sdstream.devroye.sequential import SequentialNNClassifier
+    from sdstream.kleinberg.classifier import KleinbergClassifier
+    from sdstream.kleinberg.embedding import StochasticEmbedding
+    from sdstream.kleinberg.measures import measure
     from sdstream.rectangles.classifier import SDClassifier
     from sdstream.rectangles.merging import merge
 
@@ -25,6 +28,7 @@ __all__ = [
     "InputError",
     "KNNClassifier",
     "KernelClassifier",
+    "KleinbergClassifier",
     "LimitError",
     "ModelFileError",
     "PartitionClassifier",
@@ -33,14 +37,21 @@ __all__ = [
     "RegisteredNNClassifier",
     "SDClassifier",
     "SequentialNNClassifier",
+    "StochasticEmbedding",
     "create",
     "load",
     "loads",
+    "measure",
     "merge",
     "warm_up",
 ]
 
-_PLACES = [*KINDS.values(), "sdstream.rectangles.merging:merge"]
+_PLACES = [
+    *KINDS.values(),
+    "sdstream.kleinberg.embedding:StochasticEmbedding",
+    "sdstream.kleinberg.measures:measure",
+    "sdstream.rectangles.merging:merge",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -20,6 +20,7 @@ KINDS = {
     "kernel": "sdstream.devroye.parzen:KernelClassifier",
     "recursive-kernel": "sdstream.devroye.recursive:RecursiveKernelClassifier",
     "partition": "sdstream.devroye.partition:PartitionClassifier",
+    "kleinberg": "sdstream.kleinberg.classifier:KleinbergClassifier",
 }
 
 

@@ -1,0 +1,1 @@
+"""Kleinberg's "An overtraining-resistant stochastic modeling method" (1996), as he states it."""

@@ -1,0 +1,201 @@
+"""The estimator around the paper's discriminant."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdstream.base import Classes, Estimator
+from sdstream.batches import Floats, read_batch, read_labels, read_weights
+from sdstream.errors import InputError
+from sdstream.kleinberg import saving
+from sdstream.kleinberg.collection import FAINTEST, Collection, Recipe
+from sdstream.kleinberg.covers import cover_words
+from sdstream.kleinberg.learner import COMPARE, COUNT, KEEP, SHARPEN, observe
+from sdstream.native.rng import check_seed, seeded
+from sdstream.native.state import U8x2
+from sdstream.rectangles.handover import RUNNING
+from sdstream.rectangles.index import MOST_TESTS
+from sdstream.rows import Label, Name
+from sdstream.settings import one_of, real, whole
+from sdstream.weights import FLOOR
+
+MOST_RECTANGLES = 32_768
+
+_LEARN = KEEP | COUNT | COMPARE | SHARPEN
+_NO_CLASSES, _NO_WEIGHTS = np.empty(0, np.int32), np.empty(0)
+
+
+class KleinbergClassifier(Estimator):
+    """Stochastic discrimination as Kleinberg (1996) defines it, on a stream or a fixed table.
+
+    Each pair of classes (i, j) has its own rectangles. One that covers a share r_i of class i and
+    r_j of class j gives a row `X = 2 (χ - r_j) / (r_i - r_j) - 1`, where χ is 1 inside it and 0
+    outside. Y(i, j) is the mean of X, and a class's score k combines its Ys. The shares follow
+    the stream, a rectangle stays only while they differ enough, and new rectangles are chosen to
+    help the rows whose own Y is lowest.
+
+    The paper answers with the highest k, as if all classes were equally frequent; `balanced=True`
+    comes to much the same. By default a class's probability goes as its recent frequency times
+    `exp(sharpness * k)`, with the sharpness learned.
+
+    Parameters
+    ----------
+    n_rectangles
+        How many to keep, shared equally among the pairs of classes.
+    enrichment
+        The least `|r_i - r_j|` of a rectangle. Fainter ones add noise, but can follow finer
+        detail. By default it falls from 0.15 to 0.05 as a pair has more rectangles and rows.
+    depth
+        The most tests in a rectangle. More follow finer detail, and carry over less well.
+    tries
+        Each test is the best of this many random ones.
+    combine
+        `"mean"` is the paper's k. `"least"` takes a class's worst Y, which needs no neutrality.
+        By default the mean is used, unless the least has lately been right on 1% more rows.
+    form
+        `"X"`, or `"U"` for the paper's type-U form: the share of a pair's rectangles that cover a
+        row, against the share expected half-way between the two classes.
+    seed
+        Makes the model a pure function of its rows.
+    background
+        Look for new rectangles on another thread. The answers are the same either way.
+    balanced
+        Answer as if all classes were equally frequent.
+    categorical
+        Features whose numbers are only codes.
+
+    Examples
+    --------
+    >>> X = [{"x": x, "y": y} for x in range(20) for y in range(20)]
+    >>> y = ["in" if abs(row["x"] - 10) + abs(row["y"] - 10) < 7 else "out" for row in X]
+    >>> model = KleinbergClassifier(n_rectangles=200, seed=1).fit(X, y)
+    >>> model.predict_one({"x": 9, "y": 12}), model.predict_one({"x": 2, "y": 17})
+    ('in', 'out')
+    """
+
+    kind = "kleinberg"
+
+    def __init__(
+        self,
+        n_rectangles: int = 4_096,
+        enrichment: float | None = None,
+        depth: int = 6,
+        tries: int = 32,
+        combine: str | None = None,
+        form: str = "X",
+        seed: int | None = None,
+        background: bool = True,
+        balanced: bool = False,
+        categorical: Sequence[Name] = (),
+    ) -> None:
+        super().__init__(balanced, categorical)
+        self.n_rectangles = whole("n_rectangles", n_rectangles, 1, MOST_RECTANGLES)
+        self.enrichment = None if enrichment is None else real("enrichment", enrichment, FAINTEST, 1)
+        self.depth = whole("depth", depth, 1, MOST_TESTS)
+        self.tries = whole("tries", tries, 1, 1_024)
+        self.combine = one_of("combine", combine, (None, "mean", "least"))
+        self.form = one_of("form", form, ("X", "U"))
+        self.seed = check_seed(seed)
+        self.background = one_of("background", background, (True, False))
+        shape = self.n_rectangles, self.enrichment, self.depth, self.tries
+        recipe = Recipe(*shape, self.combine, form == "U", self.background)
+        self._collection = Collection(recipe, int(seeded(seed)[0]))
+        self._named = 0  # columns that have held a feature
+
+    def fit(self, X: Any, y: Any, w: Any = None) -> Self:
+        """Start afresh from a table in any order. The model can go on learning afterwards."""
+        batch = read_batch(X)
+        labels, weights = read_labels(y, len(batch)), read_weights(w, len(batch))
+        census = _Census(self.balanced, self.categorical)
+        census.learn_batch(batch, labels, weights)
+        if not census.classes:
+            raise InputError("there is no row with a weight above 0 to fit")
+        weights = np.ones(len(batch)) if weights is None else weights / weights.max()
+        kept = weights > 0
+        numbers = np.array([census._numbers.get(label, 0) for label in labels.values], np.int32)
+        classes, weights = numbers[labels.codes][kept], weights[kept]
+        weights = np.maximum(weights / weights.mean(), FLOOR)
+        collection = Collection(self._collection.recipe, int(seeded(self.seed)[0]))
+        collection.fit(census._encode(batch, remember=True)[kept], classes, weights)
+        with self._lock:
+            vars(self).update(vars(census), _lock=self._lock, _collection=collection)
+            self._named = len(self._columns.slots)
+        return self
+
+    def scores_one(self, x: Any) -> dict[Label, float]:
+        """The paper's k for each class. It is about 1 for the row's own class."""
+        with self._lock:
+            self._answer(x)
+            return dict(zip(self.classes, self._collection.learner.scores.tolist(), strict=True))
+
+    def _reshape(self, width: int, n_classes: int, renamed: list[int]) -> None:
+        collection, model = self._collection, self._collection.learner
+        cleared = [slot for slot in renamed if slot < self._named]
+        self._named = len(self._columns.slots)
+        is_recut = cleared or width != len(model.bins.numbers) or not len(model.priors)
+        if is_recut or n_classes != len(model.priors):
+            if len(model.priors):
+                collection.end_round()
+            if is_recut:
+                collection.lay_out(width, cleared)
+            collection.make_room(n_classes)
+            collection.start_round()
+        if renamed:
+            collection.next_recut = min(collection.next_recut, self.rows_learned + max(64, width))
+
+    def _learn(self, cells: Floats, classes: Classes, weights: Floats, out: Floats) -> None:
+        collection, model = self._collection, self._collection.learner
+        while (n := collection.round_end - model.ring.rows) <= len(cells):
+            observe(model.address, cells[:n], classes[:n], weights[:n], out[:n], _LEARN)
+            cells, classes, weights, out = cells[n:], classes[n:], weights[n:], out[n:]
+            collection.end_round()
+            if model.ring.rows >= collection.next_recut:
+                collection.lay_out(self._columns.width, [])
+                collection.make_room(len(model.priors))
+            collection.start_round()
+        observe(model.address, cells, classes, weights, out, _LEARN)
+
+    def _predict(self, cells: Floats, out: Floats) -> None:
+        observe(self._collection.learner.address, cells, _NO_CLASSES, _NO_WEIGHTS, out, 0)
+
+    def room(self) -> int:
+        collection = self._collection
+        left = collection.round_end - collection.learner.ring.rows
+        return max(left, 1) - int(collection.job.status[0] == RUNNING)
+
+    def describe(self) -> dict[str, Any]:
+        live, grown = self._collection.n_live, int(self._collection.born.max())
+        counts = {"rectangles": live, "rectangles_grown": grown, "rectangles_retired": grown - live}
+        combine = "least" if self._collection.learner.by_least else "mean"
+        return super().describe() | counts | {"combine": combine}
+
+    def _covers(self, cells: Floats) -> U8x2:
+        return cover_words(self._collection.learner.bins, self._collection.learner.index, cells)
+
+    def _slots_of(self, i: int, j: int) -> NDArray[np.bool_]:
+        """Which slots of the index hold a rectangle for these two classes."""
+        model = self._collection.learner
+        own = np.flatnonzero((model.pairs == sorted((i, j))).all(axis=1))
+        return np.isin(np.arange(64 * model.index.shape[1]), own)
+
+    def _held_cells(self) -> Iterable[Floats]:
+        model = self._collection.learner
+        return model.ring.cells, model.bins.marks
+
+    def _state(self) -> dict[str, Any]:
+        return saving.state_of(self._collection)
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self._named, width = len(self._columns.slots), self._columns.width
+        saving.restore(self._collection, state, self.rows_learned, width, len(self.classes))
+
+
+class _Census(Estimator):
+    """Learns only a table's features and classes, by the same rules as on a stream."""
+
+    def _ignore(self, *_: Any, **__: Any) -> Any:
+        return ()
+
+    _reshape = _learn = _predict = _state = _restore = _held_cells = _ignore

@@ -1,0 +1,72 @@
+"""Plan a job: which classes it looks at, through which rows, and what it may replace."""
+
+import itertools
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdstream.kleinberg.discriminant import VACANT
+from sdstream.native.state import I4, I8, I4x2
+from sdstream.rectangles.ring import Ring
+from sdstream.rows import MAX_CLASSES
+
+SAMPLE = 2_048  # rows that one job looks at
+CLASS_SAMPLE = SAMPLE // 2
+
+
+def whole_words(n_rows: I4) -> I4:
+    return -(-n_rows // 64) * 64
+
+
+def choose_classes(visits: NDArray[np.int64], counts: I8) -> list[int]:
+    """The pair that has waited longest, and as many more such classes as fit in the sample."""
+    present = np.flatnonzero(counts)
+    if len(present) < 2:
+        return []
+    waits = visits[np.ix_(present, present)].astype(np.float64)
+    np.fill_diagonal(waits, np.inf)
+    sizes = whole_words(np.minimum(counts[present], CLASS_SAMPLE))
+    chosen = [int(waits.min(axis=1).argmin())]
+    total, room = np.zeros(len(present)), SAMPLE
+    while True:
+        total += waits[chosen[-1]]
+        room -= sizes[chosen[-1]]
+        total[sizes > room] = np.inf
+        if total.min() == np.inf:
+            return sorted(present[chosen].tolist())
+        chosen.append(int(total.argmin()))
+
+
+def draw_rows(ring: Ring, rows: I8, rng: np.random.Generator) -> I8:
+    """At most CLASS_SAMPLE of these rows, by weight. Few rows of equal weight each come once."""
+    weights = np.cumsum(ring.weights[rows % len(ring.weights)], dtype=np.float64)
+    n = min(len(rows), CLASS_SAMPLE)
+    jitter = rng.random(n) if n < len(rows) else rng.uniform(0.01, 0.99)
+    chosen: I8 = weights[:-1].searchsorted((np.arange(n) + jitter) * (weights[-1] / n))
+    return rows[chosen]
+
+
+def share_out(
+    classes: list[int], pairs: I4x2, quota: int, least: int, most: int, budget: int
+) -> I4x2:
+    """Tasks that bring each pair of these classes toward its quota, the emptiest pairs first."""
+    members = np.array(list(itertools.combinations(range(len(classes)), 2)), np.int32).reshape(
+        -1, 2
+    )
+    held = np.sort(pairs @ [MAX_CLASSES, 1])
+    keys = np.array(classes, np.int64)[members] @ [MAX_CLASSES, 1]
+    counts = held.searchsorted(keys, "right") - held.searchsorted(keys)
+    order = np.argsort(counts, kind="stable")
+    wanted = (quota - counts[order]).clip(least, min(most, -(-budget // max(len(keys), 1))))
+    granted = np.diff(np.minimum(wanted.cumsum(), budget), prepend=0)
+    return np.column_stack([members[order], granted]).astype(np.int32)
+
+
+def spare_slots(pairs: I4x2, born: I8, n: int) -> I4:
+    """Vacant slots, and then the oldest rectangles of the pairs that have the most."""
+    keys = pairs @ [MAX_CLASSES, 1]
+    order = np.lexsort((-born, keys))
+    younger = np.empty(len(keys))
+    younger[order] = np.arange(len(keys)) - keys[order].searchsorted(keys[order])
+    younger[pairs[:, 0] == VACANT] = np.inf
+    return np.argsort(-younger, kind="stable")[:n].astype(np.int32)
