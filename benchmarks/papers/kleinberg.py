@@ -172,7 +172,7 @@ def digits(folder: Path) -> str:
         verdict(fall <= 0, "test accuracy never falls from one size to the next")
         + (f" The largest fall is {fall:.2f} points." if fall > 0 else ""),
         markdown_table(header, rows),
-        f"The paper's model is 0.6 points above 1-NN. Ours is {abs(greys[0] - greys[1]):.1f} points "
+        f"The paper is 0.6 points above 1-NN. We are {abs(greys[0] - greys[1]):.1f} points "
         f"{'above' if greys[0] > greys[1] else '**below**'} it on grey pixels.",
     )
 

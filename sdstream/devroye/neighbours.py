@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 
 from sdstream.batches import Floats
-from sdstream.cells import are_categories
 from sdstream.devroye.rule import PointRule
 from sdstream.devroye.scale import MISMATCH, Scale, locate, place_all
 from sdstream.devroye.scan import scan
 from sdstream.devroye.space import GROUP, Space, settle, tally
+from sdstream.explanation import Rule
 from sdstream.modelfile import expect, expect_array
+from sdstream.rectangles.wording import feature_name
 from sdstream.rows import Label, Name, Row
 from sdstream.settings import one_of, whole
 
 TRIAL_STRIDE = 16  # one row in this many of a common class tries out every smoothing
+MOST_SHOWN = 8  # of a row's features, in an explanation
 COMMON = 512  # rows of a class from which on it is common; a rare class's rows all count
 
 
@@ -75,9 +77,9 @@ class NeighbourRule(PointRule):
         top = whole("top", top, 0, 2**62)
         with self._lock:
             self._fill(x)
-            return self._voters(top) if self.classes else []
+            return self._voters(top, range(len(self.classes))) if self.classes else []
 
-    def _voters(self, top: int) -> list[Neighbour]:
+    def _voters(self, top: int, classes: Sequence[int]) -> list[Neighbour]:
         self._measure(self._columns.row)
         self._elect(0, self._smoothing)
         space, points, texts = self._space, self._points, self._columns.texts()
@@ -85,7 +87,8 @@ class NeighbourRule(PointRule):
         shares = space.votes[: space.n_voters] * points.weights[slots]
         shares /= shares.sum()
         distances = self._distances()[slots]
-        order = np.lexsort((distances, -shares))[:top]
+        order = np.lexsort((distances, -shares))
+        order = order[np.isin(points.classes[slots[order]], classes)][:top]
         return [
             Neighbour(
                 points.row_number(int(slots[i])),
@@ -97,12 +100,16 @@ class NeighbourRule(PointRule):
             for i, cells in zip(order, points.rows(slots[order]), strict=True)
         ]
 
-    def _decode(self, cells: Floats, texts: dict[int, str]) -> Row:
-        names, bits, is_text = self._columns.names, cells.view(np.int64), are_categories(cells)
-        return {
-            names[j]: texts.get(int(bits[j]), "?") if is_text[j] else float(cells[j])
-            for j in np.flatnonzero(is_text | ~np.isnan(cells))
-        }
+    def _reasons(self, best: int, rival: int, top: int) -> tuple[list[Rule], dict[str, float]]:
+        rules = []
+        for voter in self._voters(top, [best, rival]):
+            cells = [f"{feature_name(k)} = {self._value_text(k, v)}" for k, v in voter.x.items()]
+            text = ", ".join(cells[:MOST_SHOWN] + ["…"] * (len(cells) > MOST_SHOWN))
+            vote = voter.share if voter.y == self.classes[best] else -voter.share
+            rules.append(
+                Rule(f"row {voter.row_number}: {text}", self.classes[best], {voter.y: 1.0}, vote)
+            )
+        return rules, {}
 
     def _predict(self, cells: Floats, out: Floats) -> None:
         for start in range(0, len(cells), GROUP):

@@ -1,14 +1,18 @@
 """The partitioning rule: a majority vote in the box that holds the row."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+import numpy as np
 
 from sdstream.batches import Floats
 from sdstream.devroye.boxes import Boxes, class_shares, cut_up, find_box
 from sdstream.devroye.points import UNLIMITED
 from sdstream.devroye.rule import MAX_ROWS, PointRule
+from sdstream.explanation import Rule
 from sdstream.native.state import enlarged
+from sdstream.rectangles.wording import feature_name
 from sdstream.rows import Name
 from sdstream.settings import whole
 
@@ -61,6 +65,40 @@ class PartitionClassifier(PointRule):
     def _predict(self, cells: Floats, out: Floats) -> None:
         class_shares(self._boxes.address, cells, out)
 
+    def _reasons(self, best: int, rival: int, top: int) -> tuple[list[Rule], dict[str, float]]:
+        """The one box that holds the row. Of like bounds on a column, the innermost is named."""
+        boxes, tests = self._boxes, dict[tuple[int, str], str]()
+        box = find_box(boxes.address, self._columns.row, 0)
+        counts = boxes.counts[box]
+        while box:
+            (outer, *_) = np.flatnonzero((boxes.halves > 0) & np.isin(boxes.halves, (box, box - 1)))
+            column = boxes.columns[outer]
+            test = self._test(column, boxes.cuts[outer], boxes.halves[outer] == box)
+            like = test[0] if test[0] in "<>" else test
+            tests.setdefault((column, like), f"{feature_name(self.features[column])} {test}")
+            box = int(outer)
+        text = " and ".join(reversed(tests.values())) or "any row"
+        by_class = dict(zip(self.classes, counts.tolist(), strict=True))
+        vote = self._lead(counts / counts.sum(), best, rival)
+        return [Rule(text, self.classes[best], by_class, vote)][:top], {}
+
+    def _test(self, column: int, cut: float, is_first: bool) -> str:
+        name, cells = self.features[column], np.full(self._columns.width, np.nan)
+        cells[column] = cut
+        value = self._decode(cells, self._columns.texts()).get(name)
+        if value is None:
+            return "is missing" if is_first else "is present"
+        text = self._value_text(name, value)
+        if isinstance(value, str):
+            return f"in {{{text}}}" if is_first else f"not in {{{text}}}"
+        if is_first:
+            return f"<= {text}"
+        n_numbers = np.count_nonzero(~np.isnan(self._points.cells[:, column]))
+        return f"> {text}" if n_numbers == self._points.held else f"> {text} (or not a number)"
+
+    def _held_cells(self) -> Iterable[Floats]:
+        return self._points.cells, self._boxes.cuts
+
     def _reshape(self, width: int, n_classes: int, renamed: list[int]) -> None:
         super()._reshape(width, n_classes, renamed)
         self._boxes.counts = enlarged(self._boxes.counts, (len(self._boxes.counts), n_classes))
@@ -70,7 +108,7 @@ class PartitionClassifier(PointRule):
 
     def _restore(self, state: dict[str, Any]) -> None:
         super()._restore(state)
-        self._boxes.restore(state["boxes"], self._columns.width, len(self.classes))
+        self._boxes.restore(state["boxes"], len(self._columns.slots), len(self.classes))
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"boxes": int((self._boxes.halves == 0).sum())}

@@ -104,9 +104,9 @@ class RegisteredNNClassifier(SequentialNNClassifier):
                 )
                 out[i] = votes / votes.sum()
 
-    def _voters(self, top: int) -> list[Neighbour]:
+    def _voters(self, top: int, classes: Sequence[int]) -> list[Neighbour]:
         """The rows behind running votes are gone."""
-        return super()._voters(top) if self._registered(self._columns.row) is None else []
+        return super()._voters(top, classes) if self._registered(self._columns.row) is None else []
 
     def _take(self, row: Floats, number: int, weight: float) -> None:
         super()._take(row, number, weight)

@@ -6,18 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from sdstream.base import Classes, Estimator
+from sdstream.base import Classes
 from sdstream.batches import Floats
+from sdstream.cells import are_categories
 from sdstream.devroye.points import TILE, UNLIMITED, Points, put
+from sdstream.explaining import Explaining
+from sdstream.explanation import shown
 from sdstream.modelfile import expect
-from sdstream.rows import Name
+from sdstream.rectangles.wording import number_text
+from sdstream.rows import Name, Row
 from sdstream.settings import whole
 
 MAX_ROWS = 20_000
 REVIEW_SHARE = 8  # a review is due when one row in this many is new
 
 
-class PointRule(Estimator):
+class PointRule(Explaining):
     """A rule that answers from the newest `max_rows` rows."""
 
     def __init__(self, max_rows: int | None, balanced: bool, categorical: Sequence[Name]) -> None:
@@ -58,6 +62,17 @@ class PointRule(Estimator):
             self._next_review = points.seen + max(points.held // REVIEW_SHARE, 1)
             self._review()
 
+    def _decode(self, cells: Floats, texts: dict[int, str]) -> Row:
+        names, bits, is_text = self._columns.names, cells.view(np.int64), are_categories(cells)
+        return {
+            names[j]: texts.get(int(bits[j]), "?") if is_text[j] else float(cells[j])
+            for j in np.flatnonzero(is_text | ~np.isnan(cells))
+        }
+
+    def _value_text(self, name: Name, value: float | str) -> str:
+        is_date = name in self._columns.dates
+        return shown(value) if isinstance(value, str) else number_text(value, is_date)
+
     def _state(self) -> dict[str, Any]:
         return {"points": self._points.state(), "next_review": self._next_review}
 
@@ -77,4 +92,4 @@ class PointRule(Estimator):
         return sum(array.nbytes for array in self._points.arrays().values())
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"rows_held": self._points.held}
+        return super().describe() | {"rows_stored": self._points.held}

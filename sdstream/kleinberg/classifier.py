@@ -9,14 +9,25 @@ from numpy.typing import NDArray
 from sdstream.base import Classes, Estimator
 from sdstream.batches import Floats, read_batch, read_labels, read_weights
 from sdstream.errors import InputError
+from sdstream.explaining import Explaining
+from sdstream.explanation import Rule
 from sdstream.kleinberg import saving
 from sdstream.kleinberg.collection import FAINTEST, Collection, Recipe
-from sdstream.kleinberg.covers import cover_words
-from sdstream.kleinberg.learner import COMPARE, COUNT, KEEP, SHARPEN, observe
+from sdstream.kleinberg.learner import (
+    COMPARE,
+    COUNT,
+    KEEP,
+    PRIOR_FLOOR,
+    SHARPEN,
+    cover_votes,
+    observe,
+)
 from sdstream.native.rng import check_seed, seeded
 from sdstream.native.state import U8x2
+from sdstream.rectangles.covers import cover_words
 from sdstream.rectangles.handover import RUNNING
 from sdstream.rectangles.index import MOST_TESTS
+from sdstream.rectangles.wording import Wording
 from sdstream.rows import Label, Name
 from sdstream.settings import one_of, real, whole
 from sdstream.weights import FLOOR
@@ -27,7 +38,7 @@ _LEARN = KEEP | COUNT | COMPARE | SHARPEN
 _NO_CLASSES, _NO_WEIGHTS = np.empty(0, np.int32), np.empty(0)
 
 
-class KleinbergClassifier(Estimator):
+class KleinbergClassifier(Explaining):
     """Stochastic discrimination as Kleinberg (1996) defines it, on a stream or a fixed table.
 
     Each pair of classes (i, j) has its own rectangles. One that covers a share r_i of class i and
@@ -92,7 +103,9 @@ class KleinbergClassifier(Estimator):
     ) -> None:
         super().__init__(balanced, categorical)
         self.n_rectangles = whole("n_rectangles", n_rectangles, 1, MOST_RECTANGLES)
-        self.enrichment = None if enrichment is None else real("enrichment", enrichment, FAINTEST, 1)
+        self.enrichment = (
+            None if enrichment is None else real("enrichment", enrichment, FAINTEST, 1)
+        )
         self.depth = whole("depth", depth, 1, MOST_TESTS)
         self.tries = whole("tries", tries, 1, 1_024)
         self.combine = one_of("combine", combine, (None, "mean", "least"))
@@ -129,6 +142,31 @@ class KleinbergClassifier(Estimator):
         with self._lock:
             self._answer(x)
             return dict(zip(self.classes, self._collection.learner.scores.tolist(), strict=True))
+
+    def _lead(self, proba: Floats, best: int, rival: int) -> float:
+        return float(np.log(proba[best] / proba[rival]))
+
+    def _reasons(self, best: int, rival: int, top: int) -> tuple[list[Rule], dict[str, float]]:
+        model = self._collection.learner
+        slots, votes = cover_votes(model, best, rival)
+        wording, rules = Wording(model.bins, model.ring, self._columns, model.row[0]), []
+        for k in np.argsort(-abs(votes), kind="stable")[: min(top, np.count_nonzero(votes))]:
+            slot = int(slots[k])
+            counts = {
+                self.classes[c]: float(n)
+                for c, n in zip(model.pairs[slot], model.hits[slot], strict=True)
+            }
+            rules.append(
+                Rule(
+                    wording.rectangle(model.index, slot),
+                    self.classes[best],
+                    counts,
+                    float(votes[k]),
+                )
+            )
+        return rules, {
+            "the classes' frequencies": self._lead(model.priors + PRIOR_FLOOR, best, rival)
+        }
 
     def _reshape(self, width: int, n_classes: int, renamed: list[int]) -> None:
         collection, model = self._collection, self._collection.learner

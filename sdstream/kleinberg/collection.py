@@ -88,7 +88,7 @@ class Collection:
 
         So they may with more rows, which tell a faint difference from chance.
         """
-        plenty = min(self.quota, 1 + self.learner.ring.rows // 3)
+        plenty = min(self.quota, 1 + self.round_start // 3)
         return self.recipe.enrichment or min(max(1.5 / math.sqrt(plenty), 0.05), 0.15)
 
     def lay_out(self, width: int, cleared: list[int]) -> None:
@@ -145,7 +145,7 @@ class Collection:
             int(PACE * (self.round_end - self.round_start) * (1 + 3 * (self.n_live < 0.9 * n))) + 1
         )
         least = -(-self.quota // 8)
-        self._post(self.round_start, least, n, min(budget, -(-n // 8)), RECENT_ODDS)
+        self._post(least, n, min(budget, -(-n // 8)), RECENT_ODDS)
         if self.recipe.background and workers.n_threads() and not self.job.has_worker:
             workers.pool.call(work, self.job)
 
@@ -163,7 +163,7 @@ class Collection:
         model, n_classes = self.learner, int(classes.max()) + 1
         order = np.random.default_rng(self.key).permutation(len(cells))
         cells, classes, weights = cells[order], classes[order], weights[order]
-        self.next_recut = len(cells) + 1
+        self.round_start, self.next_recut = len(cells), len(cells) + 1
         self.lay_out(cells.shape[1], [])
         self.make_room(n_classes)
         observe(model.address, cells, classes, weights, _NO_ROWS, KEEP)
@@ -180,7 +180,7 @@ class Collection:
         for _ in range(-(-self.quota // SWEEP) + 3):
             start = self.n_jobs
             while (vacant := len(self.born) - self.n_live) and self._has_unvisited(start):
-                self._post(len(cells), 0, SWEEP, vacant, 0.0)
+                self._post(0, SWEEP, vacant, 0.0)
                 self._install()
                 self._refresh()
             if self.n_jobs > start:
@@ -193,18 +193,18 @@ class Collection:
         self.start_round()
 
     def _has_unvisited(self, since: int) -> bool:
-        present = np.unique(self._held(self.learner.ring.rows)[1])
+        present = np.unique(self._held()[1])
         return bool(np.triu(self.visits[np.ix_(present, present)] <= since, 1).any())
 
-    def _held(self, end: int) -> tuple[I8, I4]:
+    def _held(self) -> tuple[I8, I4]:
         """The rows that a job may use, and their classes."""
         ring = self.learner.ring
-        rows = np.arange(ring.oldest, end)
+        rows = np.arange(ring.oldest, self.round_start)
         return rows, ring.classes[rows & (len(ring.classes) - 1)]
 
-    def _post(self, end: int, least: int, most: int, budget: int, recent_odds: float) -> None:
+    def _post(self, least: int, most: int, budget: int, recent_odds: float) -> None:
         model, job, rng = self.learner, self.job, np.random.default_rng([self.key, self.n_jobs])
-        rows, classes = self._held(end)
+        rows, classes = self._held()
         self._classes = plan.choose_classes(self.visits, np.bincount(classes))
         if not self._classes:
             return

@@ -9,8 +9,8 @@ from sdstream.batches import Floats, read_batch
 from sdstream.errors import InputError
 from sdstream.frames import probabilities_like
 from sdstream.kleinberg.classifier import KleinbergClassifier
-from sdstream.kleinberg.covers import unpacked
 from sdstream.kleinberg.discriminant import VACANT
+from sdstream.rectangles.covers import unpacked
 
 N_RECTANGLES = 256
 

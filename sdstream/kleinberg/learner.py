@@ -12,6 +12,8 @@ from sdstream.rectangles.index import Cover, find_cover
 from sdstream.rectangles.ring import Ring, slot_of
 
 SHARPEST = 20.0
+PRIOR_FLOOR = 1e-3
+LEAST_ODDS = -200.0  # as a logarithm, so that no probability is 0
 MEMORY = 2_000  # rows, for the sharpness and for the way of combining
 KEEP, COUNT, COMPARE, SHARPEN = 1, 2, 4, 8  # what `observe` does with a row
 
@@ -52,10 +54,30 @@ def _read(model: Learner, cells: F8x2, i: int) -> None:
     for score in scores:
         top = max(top, score)
     for c in range(len(p)):
-        p[c] = (model.priors[c] + 1e-3) * math.exp(model.sharpness * (scores[c] - top))
+        p[c] = (model.priors[c] + PRIOR_FLOOR) * math.exp(
+            max(model.sharpness * (scores[c] - top), LEAST_ODDS)
+        )
         total += p[c]
     for c in range(len(p)):
         p[c] /= total
+
+
+def cover_votes(model: Learner, best: int, rival: int) -> tuple[I4, F8]:
+    """For the row read last: the slots that cover it, and what each adds to the log odds of two
+    classes by covering it."""
+    discriminant = model.discriminant
+    n_pairs = len(discriminant.norms)
+    ys, weights = model.sums[:n_pairs], np.zeros(n_pairs + 1)
+    for c, direction in (best, 1), (rival, -1):
+        signs = (discriminant.pairs == c) @ [1, -1]
+        if not model.by_least:
+            weights[:-1] += direction * signs / (len(model.p) - 1)
+        elif signs.any():
+            worst = np.where(signs, signs * ys, np.inf).argmin()
+            weights[worst] += direction * signs[worst]
+    weights[:-1] *= model.sharpness / discriminant.norms
+    slots = model.cover.ids[: model.cover.size].astype(np.int32)
+    return slots, discriminant.slopes[slots] * weights[discriminant.groups[slots]]
 
 
 @tight

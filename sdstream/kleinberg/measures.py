@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from sdstream.batches import Floats, read_batch, read_labels
 from sdstream.errors import InputError
 from sdstream.kleinberg.classifier import KleinbergClassifier
-from sdstream.kleinberg.covers import unpacked
 from sdstream.native.state import U8x2
 from sdstream.rectangles.classifier import SDClassifier
+from sdstream.rectangles.covers import unpacked
 from sdstream.rows import Label
+from sdstream.settings import real
 
 CHUNK = 512  # rows whose covers are unpacked at a time
 
@@ -65,11 +66,12 @@ def measure(
     y: Any,
     X_test: Any = None,
     y_test: Any = None,
+    enrichment: float = 0.05,
 ) -> Measures:
     """Measure a model on its training rows and, if given, on test rows.
 
     A pair's rectangles are those that a `KleinbergClassifier` keeps for it. Those of an
-    `SDClassifier` belong to no pair, so each pair has all that cover its classes unequally.
+    `SDClassifier` belong to no pair, so each pair has all with at least this `enrichment` for it.
 
     >>> X, y = [{"x": i} for i in range(100)], [i >= 50 for i in range(100)]
     >>> found = measure(KleinbergClassifier(n_rectangles=50, seed=1).fit(X, y), X, y)
@@ -78,14 +80,16 @@ def measure(
     """
     if not isinstance(model, KleinbergClassifier | SDClassifier):
         raise InputError(f"only a model of rectangles can be measured, not {type(model).__name__}")
+    enrichment = real("enrichment", enrichment, 1e-12, 1)
     with model._lock:
         accuracy, words = _look(model, X, y)
         rates = {c: _rates(rows) for c, rows in words.items()}
         pairs = {}
         for i, j in itertools.permutations(words, 2):
-            own = rates[i] != rates[j]
             if isinstance(model, KleinbergClassifier):
-                own &= model._slots_of(i, j)
+                own = model._slots_of(i, j) & (rates[i] != rates[j])
+            else:
+                own = abs(rates[i] - rates[j]) >= enrichment
             if own.any():
                 pairs[model.classes[i], model.classes[j]] = _pair(i, j, own, rates, words)
         if X_test is None:

@@ -57,9 +57,7 @@ def restore(
     first, second = model.pairs[live].T
     expect(collection.born[:n_used].all() and not live[n_used:].any(), "the slots in use")
     expect(((first >= 0) & (first < second) & (second < n_classes)).all(), "the pairs")
-    expect(
-        (abs(np.diff(collection.rates[live])) >= FAINTEST).all(), "the rates"
-    )
+    expect((abs(np.diff(collection.rates[live])) >= FAINTEST).all(), "the rates")
 
     model.by_least = whole("by_least", state["by_least"], 0, 1)
     model.least_lead = real("least_lead", state["least_lead"], -1, 1)

@@ -10,9 +10,12 @@ from sdstream.base import Classes, Estimator
 from sdstream.batches import Floats
 from sdstream.explanation import Explanation, Rule
 from sdstream.native.rng import check_seed, seeded
+from sdstream.native.state import U8x2
 from sdstream.rectangles import insight, layout, learner, saving, workers
+from sdstream.rectangles.covers import cover_words
 from sdstream.rectangles.handover import IDLE, RUNNING
 from sdstream.rectangles.job import work
+from sdstream.rectangles.pairs import derive_all
 from sdstream.rows import Name
 from sdstream.settings import one_of, whole
 
@@ -158,6 +161,12 @@ class SDClassifier(Estimator):
             "rectangles_grown": job.n_grown,
             "rectangles_retired": job.n_grown + 1 - job.n_live,
         }
+
+    def _covers(self, cells: Floats) -> U8x2:
+        model = self._learner
+        cells = np.pad(cells, ((0, 0), (0, len(model.pairs))))
+        derive_all(model.pairs, cells)
+        return cover_words(model.bins, model.job.indexes[model.job.live], cells)
 
     def _held_cells(self) -> Iterable[Floats]:
         return self._learner.ring.cells, self._learner.bins.marks

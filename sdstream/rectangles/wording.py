@@ -80,10 +80,7 @@ class Wording:
         return ranges
 
     def _number(self, f: int, value: float) -> str:
-        if f in self._dates and abs(value) < 6e10:
-            when = dt.datetime(1970, 1, 1) + dt.timedelta(seconds=value)
-            return when.isoformat().removesuffix("T00:00:00")
-        return repr(float(value)).removesuffix(".0")
+        return number_text(value, f in self._dates)
 
     def _categories(self, f: int, accepts: NDArray[np.bool_], has_numbers: bool) -> str:
         """`accepts` starts with the bin of all other categories."""
@@ -101,3 +98,10 @@ class Wording:
 
 def feature_name(name: Name) -> str:
     return f"x[{name}]" if isinstance(name, int) else shown(name)
+
+
+def number_text(value: float, is_date: bool) -> str:
+    if is_date and abs(value) < 6e10:
+        when = dt.datetime(1970, 1, 1) + dt.timedelta(seconds=value)
+        return when.isoformat().removesuffix("T00:00:00")
+    return repr(float(value)).removesuffix(".0")

@@ -216,7 +216,7 @@ def test_the_cap_forgets_old_rows_and_none_removes_it(kind):
     for model in capped, uncapped:
         model.learn_many(np.zeros((300, 1)), ["old"] * 300)
         model.learn_many(np.ones((200, 1)), ["new"] * 200)
-    assert [model.describe()["rows_held"] for model in (capped, uncapped)] == [100, 500]
+    assert [model.describe()["rows_stored"] for model in (capped, uncapped)] == [100, 500]
     assert [model.predict_one({0: 0}) for model in (capped, uncapped)] == ["new", "old"]
 
 

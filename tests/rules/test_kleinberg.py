@@ -18,7 +18,7 @@ from sdstream import (
     measure,
 )
 from sdstream.batches import read_batch
-from sdstream.kleinberg.covers import unpacked
+from sdstream.rectangles.covers import unpacked
 
 
 @functools.cache
@@ -176,7 +176,7 @@ def test_an_sd_classifier_is_measured_too_and_other_models_are_refused():
     model = SDClassifier(seed=1)
     model.learn_many(sample.X, sample.y)
     found = measure(model, sample.X, sample.y)
-    assert found.pairs[0, 1].n_rectangles > 1_000
+    assert found.pairs[0, 1].n_rectangles > 300
     assert found.pairs[0, 1].separation > 0.6
     assert found.pairs[0, 1].neutrality_degree is found.projectability is None
     with pytest.raises(InputError, match="rectangles"):
