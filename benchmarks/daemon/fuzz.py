@@ -55,13 +55,15 @@ def model_files():
     for kind in sdstream.KINDS:
         with suppress(sdstream.InputError):  # a kind that needs settings
             model = sdstream.create(kind, seed=1, **({"size": "small"} if kind == "sd" else {}))
-            model.learn_many(ROWS, LABELS)
+            model.learn_many(ROWS * 3, LABELS * 3)
             seeds.append(model.to_bytes()[:-CHECKSUM_BYTES])
 
     def target(data):
         with suppress(sdstream.ModelFileError, sdstream.InputError):
             model = sdstream.loads(data + hashlib.sha256(data).digest())
-            model.predict_then_learn_many(ROWS[:4], LABELS[:4])
+            if hasattr(model, "explain_one"):
+                model.explain_one(ROWS[0])
+            model.predict_then_learn_many(ROWS, LABELS)
 
     return seeds, target
 

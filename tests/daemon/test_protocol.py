@@ -172,14 +172,14 @@ def test_extra_frames_and_other_versions_are_refused_and_unknown_fields_ignored(
     assert call("hello", invented=1)["role"] == "writer"
 
 
-def test_explanations_are_those_of_a_model_in_process(client):
+def test_explanations_are_those_of_a_model_in_process(client, call):
     X, y = stream(2000)
     twin, row = sdstream.create("sd", seed=3), dict(enumerate(X[0]))
     twin.learn_many(X, y)
     client.learn_many(X, y)
     assert str(client.explain_one(row)) == str(twin.explain_one(row))
     assert client.feature_importances() == twin.feature_importances()
-    assert list(map(str, client.strongest_rules(3))) == list(map(str, twin.strongest_rules(3)))
+    assert call("rules", top=3)["rules"] == [rule.to_dict() for rule in twin.strongest_rules(3)]
 
 
 def test_malformed_requests_get_errors_and_change_nothing(tmp_path):
