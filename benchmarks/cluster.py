@@ -25,7 +25,7 @@ from tests.ray_nodes import ROOT, Nodes, is_isolated, isolated
 COPIES = 2
 DRIFT_STREAMS = {"covtype_shuffled": "none", "sine": "sudden", "rbf": "steady", "elec2": "real"}
 DRIFT_SHARDS = (4, 16)
-TRAINED, AHEAD = 35_000, 2_000
+TRAINED, AHEAD = 31_000, 2_000
 
 
 def faults(nodes: Nodes, scratch: Path) -> str:
@@ -87,7 +87,7 @@ def drift(folder: Path, scratch: Path) -> str:
     header = ["Stream", "Drift", "One model", *(f"{n} shards" for n in DRIFT_SHARDS)]
     return (
         f"{markdown_table(header, lines)}\n\nEach model was built from the first {TRAINED:,} rows, "
-        f"then scored test-then-train on the next {AHEAD:,}."
+        f"then scored test-then-train on the next {AHEAD:,}.\nThe last change in sine is at row 30,000."
     )
 
 

@@ -2,8 +2,9 @@
 
 import logging
 import socket
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 
 import ray
 
@@ -18,10 +19,14 @@ def joined(address: str, forward_logs: bool = False) -> Iterator[None]:
     if address != "auto":
         _knock(address)
     try:
-        ray.init(
-            address, namespace=NAMESPACE, logging_level=logging.ERROR, log_to_driver=forward_logs
-        )
-        yield
+        with redirect_stdout(sys.stderr):  # Ray prints its warnings, which are not our output
+            ray.init(
+                address,
+                namespace=NAMESPACE,
+                logging_level=logging.ERROR,
+                log_to_driver=forward_logs,
+            )
+            yield
     except ray.exceptions.RayTaskError as error:
         raise error.cause from error
     except ray.exceptions.RayError as error:

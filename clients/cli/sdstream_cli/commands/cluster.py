@@ -71,7 +71,8 @@ def start(
     with joined(address):
         from sdstream_cluster import serving
 
-        _show(serving.start(places, flags), as_json)
+        members = serving.start(places, flags)
+    _show(members, as_json)
 
 
 @command.command()
@@ -82,7 +83,8 @@ def status(address: str, as_json: bool) -> None:
     with joined(address):
         from sdstream_cluster import serving
 
-        _show(serving.status(), as_json)
+        members = serving.status()
+    _show(members, as_json)
 
 
 @command.command()
@@ -92,7 +94,8 @@ def stop(address: str) -> None:
     with joined(address):
         from sdstream_cluster import serving
 
-        click.echo(f"daemons stopped: {serving.stop()}")
+        stopped = serving.stop()
+    click.echo(f"daemons stopped: {stopped}")
 
 
 def _show(members: list[Member], as_json: bool) -> None:
