@@ -31,6 +31,7 @@ def run(tmp_path, monkeypatch):
     """Runs a command in this process, in an empty folder, and checks its exit code."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # a killed command leaves its scratch folder
 
     def run(line, code=0, input=None):
         result = CliRunner().invoke(main, line, input=input, catch_exceptions=False)
