@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -52,9 +50,7 @@ def command(
     refuse_overwrite(file, plot, save)
     wait, options = _read_delay(delay, options)
     specs = dict.fromkeys(spec.strip() for listed in kinds for spec in listed.split(","))
-    warm = _warm_up_meanwhile([spec.split(":")[0] for spec in specs])
     with open_file(file, options) as data:
-        warm.result()
         shared = {"seed": options.seed, **data.settings(), **settings}
         trials = [Trial(spec, _create(spec, shared), wait, data.rows) for spec in specs]
         with screens.progress("Evaluating", data.rows * len(trials)) as advance:
@@ -96,23 +92,13 @@ def _read_delay(delay: str, options: FileOptions) -> tuple[Delay, FileOptions]:
     return Delay(seconds=seconds), dataclasses.replace(options, time=time)
 
 
-def _warm_up_meanwhile(kinds: list[str]) -> Future[None]:
-    """Load the kernels on another core while the file is checked."""
-    from sdstream import warm_up
-
-    # Arrow gives up the GIL at every call, and by default would wait 5 ms to get it back.
-    sys.setswitchinterval(1e-4)
-    loader = ThreadPoolExecutor(1)
-    loading = loader.submit(warm_up, *kinds)
-    loader.shutdown(wait=False)
-    return loading
-
-
 def _create(spec: str, shared: dict[str, Any]) -> Estimator:
     from sdstream import create
 
     kind, *own = spec.split(":")
-    return create(kind, **shared | read_settings(own))
+    model = create(kind, **shared | read_settings(own))
+    model.warm_up()  # so that its speed is not that of the compiler
+    return model
 
 
 def _show(reports: list[dict[str, Any]], name: str, n_features: int) -> None:
