@@ -36,6 +36,8 @@ def test_a_model_has_its_own_kind_and_settings_and_can_be_dropped(client):
     client.learn_many(X, Y)
     assert same(client, twin_of(slice(None), kind="knn", k=3))
     assert {m["name"]: m["kind"] for m in client.models()}[client.model] == "knn"
+    nearest = client.call("neighbours", x=dict(enumerate(X[7])), top=1)["neighbours"][0]
+    assert (nearest["row_number"], nearest["y"], len(nearest["x"])) == (7, Y[7], 10)
     with pytest.raises(errors.UnsupportedError):
         client.strongest_rules()
     client.drop_model()

@@ -42,6 +42,7 @@ def command_table(meter: Meter, transfers: Transfers) -> dict[str, Command]:
         "label_many": write(learning.label_many),
         "release": write(_once(admin.release)),
         "explain": Command(learning.explain, instant=True),
+        "neighbours": read(learning.neighbours),
         "importances": read(learning.importances),
         "rules": read(learning.rules),
         "stats": read(partial(reports.stats, meter)),

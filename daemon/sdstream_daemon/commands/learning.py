@@ -188,6 +188,12 @@ def explain(registry: Registry, request: Request) -> Any:
     return _method(registry, request, "explain_one")(x, top=_top(request, 5)).to_dict()
 
 
+async def neighbours(registry: Registry, request: Request) -> wire.Message:
+    x = wire.field(request.fields, "x", dict)
+    found = _method(registry, request, "neighbours")(x, top=_top(request, 5))
+    return {"neighbours": [vars(near) | {"x": list(near.x.items())} for near in found]}
+
+
 async def importances(registry: Registry, request: Request) -> wire.Message:
     found = _method(registry, request, "feature_importances")()
     return {"names": list(found), "importances": list(found.values())}
