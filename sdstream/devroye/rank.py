@@ -13,8 +13,10 @@ from sdstream.devroye.rule import MAX_ROWS
 from sdstream.devroye.scale import Scale, place_all
 from sdstream.devroye.scan import scan
 from sdstream.devroye.space import GROUP, SPARE, Space, code_of
+from sdstream.native.bits import popcount
 from sdstream.native.jit import inline, kernel
 from sdstream.native.state import F4, enlarged, opened
+from sdstream.native.vectors import convert, equal, less, load, store, where_less
 from sdstream.rows import Name
 
 
@@ -97,12 +99,6 @@ class RankKNNClassifier(NeighbourRule):
         space.recount()
 
 
-@inline
-def _halves_below(cell: float, number: float) -> int:
-    """Twice what `cell` adds to the rank of `number`."""
-    return int(cell < number) + int(cell <= number)
-
-
 @kernel
 def _rank(address: int, cells: Floats) -> None:
     space = opened(Space, address)
@@ -115,9 +111,8 @@ def _rank(address: int, cells: Floats) -> None:
                 continue
             halves = 0
             for tile in range(held_tiles(space.points)):
-                lanes = stored[tile, column]
-                for lane in range(len(lanes)):
-                    halves += _halves_below(lanes[lane], cell)
+                lanes = load(stored[tile], column * TILE, TILE)
+                halves += 2 * popcount(less(lanes, cell)) + popcount(equal(lanes, cell))
             space.queries[q, column] = halves / 2
 
 
@@ -129,11 +124,18 @@ def _shift_ranks(address: int, row: Floats) -> None:
     for column in range(stored.shape[1]):
         new, old = row[0, column], stored[slot // TILE, column, slot % TILE]
         for tile in range(held_tiles(space.points) if new == new or old == old else 0):
-            lanes, ranks = stored[tile, column], space.places[tile, column]
-            for lane in range(len(lanes)):
-                halves = _halves_below(new, lanes[lane]) - _halves_below(old, lanes[lane])
-                if halves:
-                    ranks[lane] += np.float32(np.int32(halves)) * np.float32(0.5)
+            for start in range(column * TILE, (column + 1) * TILE, 16):
+                lanes = load(stored[tile], start, 16)
+                change = convert(_above(lanes, new) - _above(lanes, old), np.float32)
+                ranks = load(space.places[tile], start, 16)
+                store(space.places[tile], start, where_less(ranks, np.inf, ranks + change, ranks))
+
+
+@inline
+def _above(lanes: Any, cell: float) -> Any:
+    """For numbers in `lanes`: 1 above `cell`, 1/2 at it, and 0 below it or if it is no number."""
+    level = where_less(lanes, cell, 0, 0.5 if cell == cell else 0.0)
+    return where_less(lanes * -1, -cell, 1, level)
 
 
 @kernel

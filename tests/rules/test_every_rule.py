@@ -10,6 +10,8 @@ import sdstream
 from benchmarks.papers.problems import mixed
 from sdstream import KleinbergClassifier, ModelFileError, modelfile
 from sdstream.explanation import Explanation
+from sdstream_client import Client
+from tests.daemons import START_SECONDS, Daemon
 from tests.library.test_model_file import leaves
 
 KINDS = [kind for kind in sdstream.KINDS if kind != "sd"]
@@ -124,3 +126,23 @@ def test_wrong_contents_under_a_right_checksum_are_refused_or_harmless(kind):
             assert loaded.predict_proba_many(rows[:8]).sum(axis=1) == pytest.approx(1), path
         place[path[-1]] = right
     assert refused > 20
+
+
+def test_a_killed_daemon_restores_every_rule_to_the_bit(tmp_path):
+    sample = mixed(600, 1)
+    rows, y = sample.X.to_dict("records"), sample.y.tolist()
+    models = {kind: small(kind) for kind in KINDS}
+    with Daemon(tmp_path, "--kind", "sequential-nn") as daemon:
+        for kind, model in models.items():
+            with Client(daemon.endpoint, model=kind, timeout=START_SECONDS) as client:
+                client.create_model(kind, model.describe()["settings"])
+                for learner in client, model:
+                    learner.learn_many(rows[:590], y[:590])
+                    learner.learn_one(rows[590], y[590])
+        daemon.kill()
+        daemon.start()
+        for kind, model in models.items():
+            with Client(daemon.endpoint, model=kind, timeout=START_SECONDS) as client:
+                for x in *rows[591:], {"hour": 3}:
+                    assert client.predict_proba_one(x) == model.predict_proba_one(x)
+                assert client.explain_one(rows[599]) == model.explain_one(rows[599])
