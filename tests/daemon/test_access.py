@@ -3,6 +3,7 @@
 import signal
 import socket
 import stat
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -155,3 +156,19 @@ def test_a_shard_holds_only_its_own_names_and_remembers_which_it_is(tmp_path):
         with pytest.raises(errors.OverLimitError, match="models limit"):
             client.for_model(also_mine).learn_one(ROW, 1)
     assert "holds shard 0/2" in refusal(tmp_path, "--shard", "1/2")
+
+
+def test_the_manuals_commands_for_keys_work(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
+    block = page.split("## Keys")[1].split("```sh\n")[1].split("```")[0].replace("\\\n", "")
+    *keygens, serve = (line.split()[1:] for line in block.splitlines())
+    monkeypatch.chdir(tmp_path)
+    assert [CliRunner().invoke(main, words).exit_code for words in keygens] == [0, 0, 0]
+    assert serve[1] == "--bind"  # the address alone is replaced, to stay on loopback
+    with (
+        Daemon(tmp_path, *serve[3:], bind=ANY_PORT) as daemon,
+        connect(daemon, tmp_path, "writers/ingest") as writer,
+        connect(daemon, tmp_path, "readers/shop") as reader,
+    ):
+        writer.learn_one(ROW, 1)
+        assert reader.predict_one(ROW) == 1

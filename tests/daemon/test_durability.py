@@ -26,8 +26,8 @@ X, Y = stream(3000)
 ROW = dict(enumerate(X[0].tolist()))
 
 
-def equals_twin(client, n_rows):
-    twin = sdstream.create("sd", seed=1)
+def equals_twin(client, n_rows, kind="sd"):
+    twin = sdstream.create(kind, seed=1)
     twin.learn_many(X[:n_rows], Y[:n_rows])
     return np.array_equal(client.predict_proba_many(X[:200]), twin.predict_proba_many(X[:200]))
 
@@ -214,3 +214,16 @@ def test_a_lesson_on_which_the_model_fails_is_skipped_and_its_values_not_logged(
     assert (model.position, model.rows_skipped) == (7, 1)
     assert "RuntimeError" in caplog.text
     assert "private-value" not in caplog.text
+
+
+def test_every_kind_of_model_comes_back_from_a_snapshot_and_the_log(tmp_path):
+    with Daemon(tmp_path) as daemon, Client(daemon.endpoint, timeout=START_SECONDS) as client:
+        for kind in sdstream.KINDS:
+            model = client.for_model(kind)
+            model.create_model(kind)
+            model.learn_many(X[:300], Y[:300])
+            model.snapshot()
+            model.learn_many(X[300:600], Y[300:600])
+        daemon.kill()
+        daemon.start()
+        assert [k for k in sdstream.KINDS if not equals_twin(client.for_model(k), 600, k)] == []
