@@ -9,9 +9,11 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
+import psutil
 
 import sdstream
 from benchmarks.capacity import capacity
@@ -22,7 +24,7 @@ from sdstream_cli.files.options import FileOptions
 from tests.cluster.faults import Serving, survive
 from tests.ray_nodes import ROOT, Nodes, is_isolated, isolated
 
-COPIES = 2
+COPIES = 4
 DRIFT_STREAMS = {"covtype_shuffled": "none", "sine": "sudden", "rbf": "steady", "elec2": "real"}
 DRIFT_SHARDS = (4, 16)
 TRAINED, AHEAD = 31_000, 2_000
@@ -47,26 +49,39 @@ def backfill(nodes: Nodes, folder: Path, scratch: Path) -> str:
     (scratch / "tiny.csv").write_text("a,label\n1,x\n")
     common = ["--target=label", f"--output={scratch / 'model'}", "--set=background=false", "--json"]
     here = [sys.executable, "-m", "sdstream_cli", "train", *files, *common]
-    alone = json.loads(subprocess.run(here, check=True, stdout=subprocess.PIPE).stdout)
+    on_ray = [*here, "--ray", nodes.address]
     fixed = json.loads(nodes.run("train", scratch / "tiny.csv", *common))["seconds"]
-    runs = {"One process": alone} | {
-        name: json.loads(nodes.run("train", *files, *common, f"--shards={n}"))
-        for n, name in ((1, "Ray, 1 worker"), (2, "Ray, 2 workers"))
+    runs = {
+        "One process": _train(here),
+        "Ray, 1 worker": _train([*on_ray, "--shards=1"]),
+        "Ray, 2 workers": _train([*on_ray, "--shards=2"]),
     }
-    lines = []
-    for name, run in runs.items():
-        assert run["rows"] == alone["rows"]
-        rate, per_core = run["rows"] / run["seconds"], 1 / run["seconds"] / run["shards"]
-        share = per_core * alone["seconds"]
-        lines.append([name, f"{run['seconds']:.1f}", f"{rate:,.0f}", f"{share:.2f}"])
-    _, one, two = (run["seconds"] for run in runs.values())
-    header = ["", "Seconds", "Rows a second", "Per core, against one process"]
+    (rows, _, alone), (_, one, _), (_, two, _) = runs.values()
+    assert {run[0] for run in runs.values()} == {rows}
+    lines = [
+        [name, f"{wall:.1f}", f"{rows / wall:,.0f}", f"{rows / used:,.0f}", f"{alone / used:.2f}"]
+        for name, (_, wall, used) in runs.items()
+    ]
+    header = ["", "Seconds", "Rows a second", "A second of one core", "Against one process"]
     return (
         f"{markdown_table(header, lines)}\n\nThe files are {COPIES} copies of covtype, "
-        f"{alone['rows']:,} rows in all. Two workers are {one / two:.2f} times as fast as one.\n"
+        f"{rows:,} rows in all. Two workers are {one / two:.2f} times as fast as one.\n"
         f"The times include reading and merging, and on Ray {fixed:.1f} s that a file of one row "
-        f"takes too.\nBoth nodes and Ray's own processes shared {machine()}."
+        "takes too.\nThe last two columns count the processor time of every process, Ray's own "
+        f"included.\nBoth nodes shared {machine()}."
     )
+
+
+def _train(command: list[Any]) -> tuple[int, float, float]:
+    """Rows, seconds, and the processor seconds of all that runs in this namespace."""
+
+    def used() -> float:
+        every = psutil.process_iter(["cpu_times"])
+        return sum(sum(process.info["cpu_times"][:4]) for process in every)
+
+    before = used()
+    result = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    return result["rows"], result["seconds"], used() - before
 
 
 def drift(folder: Path, scratch: Path) -> str:
@@ -87,7 +102,8 @@ def drift(folder: Path, scratch: Path) -> str:
     header = ["Stream", "Drift", "One model", *(f"{n} shards" for n in DRIFT_SHARDS)]
     return (
         f"{markdown_table(header, lines)}\n\nEach model was built from the first {TRAINED:,} rows, "
-        f"then scored test-then-train on the next {AHEAD:,}.\nThe last change in sine is at row 30,000."
+        f"then scored test-then-train on the next {AHEAD:,}.\n"
+        "The last change in sine is at row 30,000."
     )
 
 

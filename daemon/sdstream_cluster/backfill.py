@@ -20,8 +20,10 @@ def count_processors() -> int:
     return max(int(ray.cluster_resources().get("CPU", 0)), 1)
 
 
-def read(paths: Sequence[str], read_file: Callable[[str], Iterable[object]]) -> list[Any]:
-    """References to the pieces of all the files, in order. The files are read side by side."""
+def read(
+    paths: Sequence[str], read_file: Callable[[str], Iterable[object]], n_tasks: int
+) -> list[list[Any]]:
+    """For each file, references to its pieces. Up to `n_tasks` files are read side by side."""
     context = ray.data.DataContext.get_current()
     context.execution_options.preserve_order = True
     context.target_max_block_size = 1  # a block for each piece, so a shard fetches only its own
@@ -31,12 +33,24 @@ def read(paths: Sequence[str], read_file: Callable[[str], Iterable[object]]) -> 
 
     def read_blocks(files: pa.Table) -> Iterator[pa.Table]:
         for path in files["item"].to_pylist():
+            n_pieces = 0
             for piece in read_file(path):
-                yield pa.table({"piece": [pickle.dumps(piece)]})
+                n_pieces += 1
+                yield _block(piece)
+            yield _block(n_pieces)
 
     files = ray.data.from_items(list(paths), override_num_blocks=len(paths))
-    blocks = files.map_batches(read_blocks, batch_size=None, batch_format="pyarrow").materialize()
-    return list(blocks.to_arrow_refs())
+    tasks = ray.data.TaskPoolStrategy(size=n_tasks)
+    dataset = files.map_batches(read_blocks, batch_size=None, batch_format="pyarrow", compute=tasks)
+    blocks, by_file = list(dataset.materialize().to_arrow_refs()), []
+    while blocks:  # each file ends in the count of its pieces
+        n_pieces = fetch(blocks.pop())
+        by_file.append([blocks.pop() for _ in range(n_pieces)][::-1])
+    return by_file[::-1]
+
+
+def _block(content: object) -> pa.Table:
+    return pa.table({"piece": [pickle.dumps(content)]})
 
 
 def fetch(reference: Any) -> Any:

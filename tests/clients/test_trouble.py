@@ -39,7 +39,7 @@ def test_wrong_settings_are_named(settings):
 
 def test_a_late_reply_is_not_taken_for_the_next_one(served, client):
     client.learn_one({"a": 1}, "only")
-    hasty = Client(served.endpoint, client.model, timeout=1)
+    hasty = Client(served.endpoint, client.model, timeout=2)
     with frozen(served), pytest.raises(ReplyTimeoutError, match="did not answer"):
         hasty.stats()
     client.hello()
@@ -64,16 +64,16 @@ def test_a_batch_rides_out_restarts_and_gives_the_model_that_never_crashed(serve
 
 
 def test_a_batch_cut_off_by_a_dead_daemon_says_how_far_it_got_and_can_be_finished(served, client):
-    X, y = stream(200_000)
+    X, y = stream(400_000)
     hasty = Client(served.endpoint, client.model, timeout=3)
     with ThreadPoolExecutor(1) as thread:
         learning = thread.submit(hasty.learn_many, X, y, once="batch")
-        eventually(lambda: rows_learned(client) > 20_000)
+        eventually(lambda: rows_learned(client) > 40_000)
         served.kill()
         error = learning.exception()
     served.start()
     assert isinstance(error, NoDaemonError)
-    assert f"{error.acknowledged:,} of 200,000 rows were acknowledged" in str(error)
+    assert f"{error.acknowledged:,} of 400,000 rows were acknowledged" in str(error)
     assert 0 < error.acknowledged <= rows_learned(client) <= error.acknowledged + error.in_doubt
     client.learn_many(X, y, once="batch")
     assert rows_learned(client) == len(X)

@@ -12,7 +12,7 @@ from sdstream_cli import training
 from sdstream_cli.files.options import FileOptions
 from sdstream_client import Client, NoDaemonError, errors
 from tests.cluster.faults import Serving, survive
-from tests.cluster.files import write_stream
+from tests.cluster.files import frame, write_stream
 from tests.daemons import eventually
 from tests.ray_nodes import HOSTS, Nodes
 
@@ -64,7 +64,10 @@ def test_a_fault_in_a_file_is_one_line_that_names_it(nodes, tmp_path):
 
 def test_losing_a_node_while_it_trains_changes_nothing_in_the_model(nodes, tmp_path):
     files = [write_stream(tmp_path / f"{n}.csv", 20_000, seed=n) for n in range(3)]
-    train = nodes.sdstream("train", *files, "-t", "label", "-o", tmp_path / "model", "--json")
+    shouting = tmp_path / "shouting.csv"
+    frame(20_000, seed=2).rename(columns=str.upper).to_csv(shouting, index=False)
+    given = [*files[:2], shouting]
+    train = nodes.sdstream("train", *given, "-t", "label", "-o", tmp_path / "model", "--json")
 
     def is_training():
         assert train.poll() is None, train.communicate()

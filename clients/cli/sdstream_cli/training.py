@@ -25,6 +25,12 @@ class Survey:
     features: tuple[str, ...] = ()
     classes: tuple[Label, ...] = ()
 
+    def __or__(self, later: "Survey") -> "Survey":
+        return Survey(
+            tuple(dict.fromkeys(self.features + later.features)),
+            tuple(dict.fromkeys(self.classes + later.classes)),
+        )
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -57,14 +63,23 @@ def train_on_ray(
     from sdstream_cluster import backfill
 
     n_shards = n_shards or backfill.count_processors()
-    pieces = backfill.read(paths[:1], functools.partial(read_pieces, options, Survey(), n_shards))
-    if paths[1:]:
-        survey = backfill.fetch(pieces[0]).survey
-        pieces += backfill.read(
-            paths[1:], functools.partial(read_pieces, options, survey, n_shards)
-        )
+
+    def read(files: Sequence[str], known: Survey) -> list[list[Any]]:
+        reader = functools.partial(read_pieces, options, known, n_shards)
+        return backfill.read(files, reader, n_shards)
+
+    pieces: list[Any] = []
+    known = Survey()
+    for path, own in zip(paths, read(paths, Survey()), strict=True):
+        survey = backfill.fetch(own[0]).survey
+        if pieces and known | survey != known:
+            # What looks like a new column or class may be an earlier file's, spelled another way.
+            [own] = read([path], known)
+            survey = backfill.fetch(own[0]).survey
+        known |= survey
+        pieces += own
     files = backfill.train(pieces, n_shards, functools.partial(learn_shard, settings))
-    shards = [sdstream.loads(file) for file in files]
+    shards: list[Any] = [sdstream.loads(file) for file in files]
     return (sdstream.merge(shards) if shards[1:] else shards[0]), len(shards)
 
 
@@ -73,10 +88,7 @@ def read_pieces(options: FileOptions, known: Survey, n_shards: int, path: str) -
         open_file(path, options, known.features, known.classes) as file,
         screens.progress("Learning", file.rows) as advance,
     ):
-        survey = Survey(
-            tuple(dict.fromkeys([*known.features, *file.features.values()])),
-            tuple(dict.fromkeys([*known.classes, *file.target.counts])),
-        )
+        survey = known | Survey(tuple(file.features.values()), tuple(file.target.counts))
         most = max(file.rows / (PIECES_PER_SHARD * n_shards), SMALLEST_PIECE)
         for chunk in file.chunks():
             step = math.ceil(len(chunk) / math.ceil(len(chunk) / most))
