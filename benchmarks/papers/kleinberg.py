@@ -136,8 +136,8 @@ def dna(folder: Path) -> str:
     mean = np.mean(next(iter(scores.values())))
     return paragraphs(
         markdown_table(["Model", "Test accuracy", "Five seeds"], [*rows, ["Paper", "96.2", ""]]),
-        f"{verdict(mean >= 95, 'at least 95%')} The defaults are {mean - 96.2:+.1f} points from "
-        "the paper.",
+        f"{verdict(mean >= 95, 'at least 95%')} Against the paper, the defaults score "
+        f"{mean - 96.2:+.1f} points.",
     )
 
 

@@ -114,9 +114,8 @@ class Collection:
     def make_room(self, n_classes: int) -> None:
         """Size all that depends on the bins or the classes."""
         model, job = self.learner, self.job
-        model.masses, model.priors = (
-            enlarged(a, (n_classes,)) for a in (model.masses, model.priors)
-        )
+        model.masses = enlarged(model.masses, (n_classes,))
+        model.priors = enlarged(model.priors, (n_classes,))
         self.visits = enlarged(self.visits, (n_classes, n_classes))
         model.scores, model.other_scores, model.p = np.zeros((3, n_classes))
         width, n_slots = len(model.bins.numbers), 64 * model.index.shape[1]
@@ -132,20 +131,17 @@ class Collection:
 
     def start_round(self) -> None:
         rows = self.round_start = self.learner.ring.rows
-        self.round_end = max(
-            min(rows + min(LONGEST_ROUND, 1 + rows // 16), self.next_recut), rows + 1
-        )
+        self.round_end = rows + max(min(LONGEST_ROUND, 1 + rows // 16, self.next_recut - rows), 1)
         self.post_round()
 
     def post_round(self) -> None:
         ring, n = self.learner.ring, self.recipe.n_rectangles
         # The round's rows will overwrite the oldest while the job runs.
         ring.oldest = max(ring.oldest, self.round_end - len(ring.classes))
-        budget = (
-            int(PACE * (self.round_end - self.round_start) * (1 + 3 * (self.n_live < 0.9 * n))) + 1
-        )
-        least = -(-self.quota // 8)
-        self._post(least, n, min(budget, -(-n // 8)), RECENT_ODDS)
+        pace = PACE if self.n_live >= 0.9 * n else 4 * PACE
+        budget = int(pace * (self.round_end - self.round_start)) + 1
+        # A full pair is renewed by an eighth at a time, and no job replaces more than that in all.
+        self._post(math.ceil(self.quota / 8), n, min(budget, math.ceil(n / 8)), RECENT_ODDS)
         if self.recipe.background and workers.n_threads() and not self.job.has_worker:
             workers.pool.call(work, self.job)
 
@@ -169,6 +165,7 @@ class Collection:
         observe(model.address, cells, classes, weights, _NO_ROWS, KEEP)
         self.lay_out(cells.shape[1], [])
         self.make_room(n_classes)
+        # The ring was filled before there were bins.
         ring = model.ring
         ring.oldest = max(len(cells) - len(ring.classes), 0)
         exact = binned_rows(len(cells) - ring.oldest, cells.shape[1])
@@ -203,6 +200,7 @@ class Collection:
         return rows, ring.classes[rows & (len(ring.classes) - 1)]
 
     def _post(self, least: int, most: int, budget: int, recent_odds: float) -> None:
+        """Post a job for `least` to `most` rectangles per pair, and at most `budget` in all."""
         model, job, rng = self.learner, self.job, np.random.default_rng([self.key, self.n_jobs])
         rows, classes = self._held()
         self._classes = plan.choose_classes(self.visits, np.bincount(classes))
