@@ -192,10 +192,10 @@ TEXTS = st.one_of(
 )
 
 
-@settings(max_examples=200, derandomize=True, deadline=None, database=None)
-@given(st.lists(TEXTS, min_size=1, max_size=4))
+@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@given(st.lists(TEXTS, min_size=1, max_size=4) | st.lists(st.text("/019:", max_size=2), min_size=1))
 def test_text_in_a_file_means_what_it_means_in_a_row(texts):
-    table = read_columns({"a": pa.array(texts, pa.string())}, {}, len(texts))
+    table = read_columns({"a": pa.array(["77", *texts], pa.string())[1:]}, {}, len(texts))
     assert [table.row(i) for i in range(len(texts))] == [read_row({"a": t}) for t in texts]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from sdstream.batches import Coded, Floats, Table, read_table
 from sdstream.rows import MISSING_TEXTS, Label, read_label, read_text, seconds
@@ -30,6 +31,8 @@ def read_columns(
     for j, (name, column) in enumerate(columns.items()):
         if column.type != pa.string():
             numbers[j], is_date = _typed_numbers(column)
+        elif (digits := _single_digits(column)) is not None:
+            numbers[j], is_date = digits, False
         else:
             coded = column.dictionary_encode(null_encoding="encode")
             codes = coded.indices.to_numpy()
@@ -72,6 +75,17 @@ def read_class(value: Any, known: Mapping[str, Label]) -> Label | None:
         return None
     label = read_label(value)
     return known.get(str(label), label)
+
+
+def _single_digits(texts: pa.Array) -> NDArray[np.uint8] | None:
+    """The values of a column of flags or ratings, read straight from Arrow's bytes."""
+    n = len(texts)
+    _, offsets, data = texts.buffers()
+    starts = np.frombuffer(offsets, np.int32, n + 1, 4 * texts.offset)
+    if texts.null_count or starts[-1] - starts[0] != n or (starts[1:] == starts[:-1]).any():
+        return None
+    digits = np.frombuffer(data, np.uint8, n, starts[0]) - np.uint8(ord("0"))
+    return digits if (digits < 10).all() else None
 
 
 def _plain_numbers(texts: pa.Array) -> tuple[Floats, bool]:
