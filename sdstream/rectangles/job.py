@@ -35,6 +35,8 @@ class Job(State):
     start: int  # the round's rows
     end: int
     oldest: int
+    unrest: float
+    rate: float
     began: int  # the first row of the present concept
     n_classes: int
     growth: float  # rectangles per row
@@ -67,6 +69,7 @@ class Job(State):
 def finish(job: Job) -> None:
     """Do the posted job here unless a worker has taken it; either way, return when it is done."""
     if exchange(job.status, POSTED, RUNNING):
+        job.rate = job.k[10] * job.unrest ** job.k[88]
         _draw_sample(job)
         _follow_recent(job)
         _grow_many(job)
@@ -108,7 +111,7 @@ def _draw_sample(job: Job) -> None:
         for i in range(64 * word, 64 * word + n):
             row = job.oldest + i
             for _ in range(9 if held > size else 0):
-                row = _draw_row(job, int(job.k[1]), job.k[2])
+                row = _draw_row(job, int(job.k[1]), job.k[2] * job.unrest)
                 slot = slot_of(ring, row)
                 if (
                     uniform(job.rng)
@@ -139,7 +142,7 @@ def _grow_many(job: Job) -> None:
     clear(new)
     for w in range(len(job.fresh)):
         job.fresh[w] = 0
-    pace = job.growth * (1 + job.k[75] * _youth(job))
+    pace = job.growth * (job.unrest + job.k[75] * _youth(job))
     job.n_new = 0
     for _ in range(min(int(pace * (job.end - job.start)) + 1, len(job.new_slots))):
         anchor = 0
@@ -190,7 +193,7 @@ def _free_slot(job: Job) -> int:
 
 @inline
 def _set_rate(job: Job, slot: int) -> None:
-    job.rates[slot] = np.float32(job.k[10]) / np.sqrt(job.errors[slot] + np.float32(job.k[11]))
+    job.rates[slot] = np.float32(job.rate) / np.sqrt(job.errors[slot] + np.float32(job.k[11]))
     job.settled[slot, job.n_classes] = job.rates[slot]
     job.settled[slot, job.n_classes + 1] = 0
 
@@ -200,8 +203,8 @@ def _rehearse(job: Job) -> None:
     ring, cover, n, sums, step = job.ring, job.cover, job.n_classes, job.sums, job.step
     index = job.indexes[1 - job.live]
     for new_row in range(max(job.start, job.oldest), job.end):
-        for turn in range(1 + job.rehearsals + int(job.k[79] * _youth(job))):
-            slot = slot_of(ring, _draw_row(job, int(job.k[12]), job.k[13]) if turn else new_row)
+        for turn in range(1 + job.rehearsals + int(job.k[79] * _youth(job) + job.k[89] * (1 - job.unrest))):
+            slot = slot_of(ring, _draw_row(job, int(job.k[12]), job.k[13] * job.unrest) if turn else new_row)
             find_cover(job.bins, index, ring.bins, np.int64(slot), cover)
             sum_cover(job.settled, cover, sums)
             softmax(sums, 0, n, step)

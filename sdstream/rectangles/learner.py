@@ -217,7 +217,7 @@ def _install(model: Learner) -> None:
         return
     job.live = 1 - job.live
     rows, model.faded = model.ring.rows - model.faded, model.ring.rows
-    lasting, fresh = np.float32(model.k[18] ** rows), np.float32(model.k[19] ** rows)
+    lasting, fresh = np.float32(model.k[18] ** (rows * job.unrest ** model.k[90])), np.float32(model.k[19] ** rows)
     if job.began != model.watch.began:
         lasting = np.float32(model.k[38])
         _start_over(model)
@@ -268,6 +268,9 @@ def _post(model: Learner) -> None:
     # The next round's rows will overwrite the oldest while the job runs.
     ring.oldest = max(ring.oldest, model.round_end - len(ring.classes))
     job.start, job.end, job.oldest = job.end, ring.rows, ring.oldest
+    job.unrest = 1.0
+    if model.watch.burstiness < 0.05:
+        job.unrest = max(model.k[86] / (model.k[86] + ring.rows - job.began), model.k[87])
     exchange(job.status, IDLE, POSTED)
 
 

@@ -67,7 +67,7 @@ def choose_places(bins: Bins, linear: Linear, relevance: F8, K) -> tuple[I4, U1]
     place = standard.clip(-3, 3) * (1 - K[73]) + ((b - 0.5) / numbers - 0.5) * 12**0.5 * K[73]
     place = np.where(b > numbers, (b * 0.618034 % 1 - 0.5) * 5, place * (b > 0))
     weights = (relevance / relevance.max(initial=1e-30)) ** K[63]
-    features = np.argsort(-relevance, kind="stable")[: int(K[71])]
+    features = np.argsort(-relevance, kind="stable")[: min(int(K[71]), padded(int((relevance >= K[91] * relevance.max(initial=0)).sum()), 16))]
     return features.astype(np.int32), (128 + 42 * place * weights[owners]).round().astype(np.uint8)
 
 
