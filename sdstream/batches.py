@@ -209,7 +209,7 @@ def _as_array(values: list[Any]) -> Any:
 
 def _floats(array: NDArray[Any]) -> Floats:
     if isinstance(array, np.ma.MaskedArray):
-        return np.asarray(array.astype(np.float64).filled(np.nan))
+        return np.where(np.ma.getmaskarray(array), np.nan, np.asarray(array, np.float64))
     return np.asarray(array, np.float64)
 
 

@@ -15,20 +15,22 @@ class Rule:
     label: Label
     counts: dict[Label, float]  # recent rows of each class, the older ones counting less
     vote: float
+    rectangles: int = 1  # on the same features as the one in `text`, whose votes are summed
 
     def to_dict(self) -> dict[str, Any]:
         counts = {"classes": list(self.counts), "counts": list(self.counts.values())}
-        return {"text": self.text, "label": self.label, "vote": self.vote, **counts}
+        return vars(self) | counts
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
         counts = dict(zip(data["classes"], data["counts"], strict=True))
-        return cls(data["text"], data["label"], counts, data["vote"])
+        return cls(data["text"], data["label"], counts, data["vote"], data["rectangles"])
 
     def __str__(self) -> str:
         frequent = sorted(self.counts.items(), key=lambda item: -item[1])[:3]
         counts = ", ".join(f"{shown(label)}: {n:,.1f}" for label, n in frequent if n >= 0.05)
-        return f"{self.vote:+8.3f}  {self.text}" + (f"  [{counts}]" if counts else "")
+        alike = f"  (and {self.rectangles - 1} like it)" if self.rectangles > 1 else ""
+        return f"{self.vote:+8.3f}  {self.text}" + (f"  [{counts}]" if counts else "") + alike
 
 
 @dataclass(frozen=True)

@@ -173,7 +173,7 @@ def _number(value: Any) -> float | None:
     try:
         return value if isinstance(value, Moment) else float(value)
     except OverflowError:
-        return math.inf if value > 0 else -math.inf
+        return -math.inf if value < 0 else math.inf
     except ValueError:  # a signalling Decimal NaN
         return math.nan
 

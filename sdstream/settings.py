@@ -11,7 +11,7 @@ T = TypeVar("T")
 def whole(name: str, value: Any, low: int, high: int) -> int:
     if (
         isinstance(value, numbers.Integral)
-        and type(value) is not bool
+        and not isinstance(value, bool)
         and low <= int(value) <= high
     ):
         return int(value)
@@ -19,7 +19,11 @@ def whole(name: str, value: Any, low: int, high: int) -> int:
 
 
 def real(name: str, value: Any, low: float, high: float) -> float:
-    if isinstance(value, numbers.Real) and type(value) is not bool and low <= float(value) <= high:
+    if (
+        isinstance(value, numbers.Real)
+        and not isinstance(value, bool)
+        and low <= float(value) <= high
+    ):
         return float(value)
     raise InputError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}")
 

@@ -55,6 +55,10 @@ F8: TypeAlias = Annotated[NDArray[np.float64], np.float64, 1]
 F8x2: TypeAlias = Annotated[NDArray[np.float64], np.float64, 2]
 F8x3: TypeAlias = Annotated[NDArray[np.float64], np.float64, 3]
 
+# In a kernel, numpy's scalars are plain machine numbers.
+Int: TypeAlias = int | np.integer[Any]
+Float: TypeAlias = float | np.floating[Any]
+
 S = TypeVar("S", bound="State")
 
 _WORD = ir.IntType(64)
@@ -66,7 +70,7 @@ def aligned(shape: int | tuple[int, ...], dtype: Any, fill: float = 0) -> NDArra
     n_bytes = math.prod(shape if isinstance(shape, tuple) else (shape,)) * np.dtype(dtype).itemsize
     raw = np.zeros(n_bytes + _LINE, np.uint8)
     start = -raw.ctypes.data % _LINE
-    array = raw[start : start + n_bytes].view(dtype).reshape(shape)
+    array: NDArray[Any] = raw[start : start + n_bytes].view(dtype).reshape(shape)
     if fill:
         array.fill(fill)
     return array
@@ -135,7 +139,7 @@ class State:
 
 @functools.cache
 def _dtype(kind: Any) -> np.dtype[Any]:
-    return np.dtype(kind.dtype.name)
+    return np.dtype(str(kind.dtype))
 
 
 def _number(word: int, kind: type) -> property:

@@ -247,7 +247,9 @@ def add_byte_products(typer: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
         while len(parts) > 1:
             n = 2 * parts[0].type.count
             order = ir.VectorType(_I32, n)(list(range(n)))
-            parts = [builder.shuffle_vector(*parts[i : i + 2], order) for i in range(0, len(parts), 2)]
+            parts = [
+                builder.shuffle_vector(*parts[i : i + 2], order) for i in range(0, len(parts), 2)
+            ]
         return parts[0]
 
     return sums(sums, unsigned, signed), lower

@@ -9,7 +9,7 @@ import numpy as np
 
 from sdstream.native.bits import cell_bits, is_category, low_bits, lowest_bit, popcount
 from sdstream.native.jit import inline, kernel, tight
-from sdstream.native.state import F8, I4, U1, U1x2, U8, F8x2, State, aligned, opened
+from sdstream.native.state import F8, I4, U1, U8, F8x2, State, U1x2, aligned, opened
 from sdstream.native.vectors import equal, less, load, view
 
 MISSING = 0

@@ -16,6 +16,7 @@ from sdstream.rectangles.covers import cover_words
 from sdstream.rectangles.handover import IDLE, RUNNING
 from sdstream.rectangles.job import work
 from sdstream.rectangles.pairs import derive_all
+from sdstream.rectangles.sizes import SIZES
 from sdstream.rows import Name
 from sdstream.settings import one_of, whole
 
@@ -67,10 +68,10 @@ class SDClassifier(Estimator):
         categorical: Sequence[Name] = (),
     ) -> None:
         super().__init__(balanced, categorical)
-        self.size = one_of("size", size, tuple(layout.SIZES))
+        self.size = one_of("size", size, tuple(SIZES))
         self.seed = check_seed(seed)
         self.background = one_of("background", background, (True, False))
-        self._learner = layout.make_learner(layout.SIZES[size], seeded(seed))
+        self._learner = layout.make_learner(SIZES[size], seeded(seed))
         self._named = 0  # columns that have held a feature
 
     def explain_one(self, x: Any, top: int = 5) -> Explanation:
@@ -85,7 +86,7 @@ class SDClassifier(Estimator):
             )
 
     def strongest_rules(self, top: int = 10) -> list[Rule]:
-        """Up to `top` rules per class. A vote is the log of how much likelier it makes its class."""
+        """Up to `top` rules per class. A vote is the log of the class's lift inside the rule."""
         top = whole("top", top, 0, MOST_RULES)
         with self._lock:
             if not self.classes:
@@ -101,7 +102,7 @@ class SDClassifier(Estimator):
             return dict(sorted(zip(self.features, shares, strict=False), key=lambda item: -item[1]))
 
     def _reshape(self, width: int, n_classes: int, renamed: list[int]) -> None:
-        model, size = self._learner, layout.SIZES[self.size]
+        model, size = self._learner, SIZES[self.size]
         cleared = [slot for slot in renamed if slot < self._named]
         self._named = len(self._columns.slots)
         if cleared or width != len(model.bins.numbers) - len(model.pairs) or not model.n_classes:
@@ -123,7 +124,7 @@ class SDClassifier(Estimator):
     def _between_rounds(self) -> None:
         model = self._learner
         if model.job.status[0] == IDLE:
-            size = layout.SIZES[self.size]
+            size = SIZES[self.size]
             layout.lay_out(model, size, self._columns.width, model.n_classes, [])
             learner.post(model.address)
             model.wants_worker = (
@@ -143,12 +144,15 @@ class SDClassifier(Estimator):
             return learner.predict(model.address, model.reading.address, cells, out)
         n = min(workers.n_threads() + 1, 2 * len(cells) // SHARED_ROWS)
         readings = [model.reading, *(layout.make_reading(model) for _ in range(n - 1))]
-        shares = zip(readings, np.array_split(cells, n), np.array_split(out, n), strict=True)
-        first, *others = [(model.address, reading.address, *rows) for reading, *rows in shares]
+        parts = np.array_split(cells, n), np.array_split(out, n)
+
+        def predict(k: int) -> None:
+            learner.predict(model.address, readings[k].address, parts[0][k], parts[1][k])
+
         with ThreadPoolExecutor(n - 1) as threads:
-            for share in others:
-                threads.submit(learner.predict, *share)
-            return learner.predict(*first)
+            others = threads.map(predict, range(1, n))
+            predict(0)
+            list(others)
 
     def room(self) -> int:
         model = self._learner
@@ -176,5 +180,5 @@ class SDClassifier(Estimator):
         return saving.state_of(self._learner)
 
     def _restore(self, state: dict[str, Any]) -> None:
-        size, self._named = layout.SIZES[self.size], len(self._columns.slots)
+        size, self._named = SIZES[self.size], len(self._columns.slots)
         self._learner = saving.restore(state, size, self._columns.width, len(self.classes))

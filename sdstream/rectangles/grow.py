@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from sdstream.native.bits import LIST_SPARE, list_bits, low_bits, lowest_bit
+from sdstream.native.bits import LIST_SPARE, cell_bits, list_bits, low_bits, lowest_bit
 from sdstream.native.jit import inline, tight
 from sdstream.native.rng import below
-from sdstream.native.state import F8, I4, U2, U8, State, U1x2, U8x2, aligned
+from sdstream.native.state import I4, U2, U8, I4x2, State, U1x2, U8x2, aligned
 from sdstream.native.vectors import equal, load, popcounts, store, total, zeros
 from sdstream.rectangles.bins import MISSING, Bins
 from sdstream.rectangles.index import MOST_TESTS, flip
 from sdstream.rectangles.sample import Sample
 
-TRIES = 8  # random tests, of which each step applies the best
+MOST_TRIES = 16
 
 
 class Sketch(State):
@@ -23,8 +23,9 @@ class Sketch(State):
     inside: U8  # the sample's rows that it covers
     targets: U8  # those of them in the anchor's class
     others: U2  # the rest of them, listed
+    tests: I4x2  # those tried in this step: feature, range of bins, and the other row's bin
+    tries: int
     differing: U2  # features on which the anchor and one of the others differ
-    k: F8
 
 
 def make_sketch(sample_size: int, width: int) -> Sketch:
@@ -34,6 +35,7 @@ def make_sketch(sample_size: int, width: int) -> Sketch:
         inside=aligned(sample_size // 64, np.uint64),
         targets=aligned(sample_size // 64, np.uint64),
         others=aligned(sample_size + LIST_SPARE, np.uint16),
+        tests=aligned((MOST_TRIES, 4), np.int32),
         differing=aligned(width + 64 + LIST_SPARE, np.uint16),
     )
 
@@ -43,8 +45,7 @@ def grow(
     sketch: Sketch, sample: Sample, bins: Bins, anchor: int, depth: int, least: int, rng: U8
 ) -> None:
     """Shrink for up to `depth` steps, keeping at least `least` of the sample's rows inside."""
-    inside, targets, rows = sketch.inside, sketch.targets, sample.bins
-    n_words = sample.table.shape[1]
+    inside, targets, n_words = sketch.inside, sketch.targets, sample.table.shape[1]
     for w in range(n_words):
         inside[w], targets[w] = sample.members[-1, w], sample.members[sample.classes[anchor], w]
     sketch.n_features = 0
@@ -57,40 +58,61 @@ def grow(
             return
         for w in range(0, n_words, 8):
             counts += popcounts(load(targets, w, 8))
-        p = np.int64(total(counts))
-        t = p + n_others
-        rate, per_row = p / t, 1 / t
-
-        best_gain, best = 0.0, (0, 0, 0, False, 0)
-        for _ in range(int(sketch.k[0])):
-            other = np.int64(sketch.others[np.uint64(below(rng, n_others))])
-            f = differing_feature(sketch, rows, anchor, other, rng)
-            if f < 0:
-                continue
-            mine, theirs = np.int64(rows[anchor, f]), np.int64(rows[other, f])
-            low, high = propose(mine, theirs, bins.numbers[f], rng)
-            is_kept = low <= mine <= high
-            if low > high:
-                kept, hits = _count_likely(sketch, sample, bins, f, mine, theirs, rate, False)
-            else:
-                kept, hits = _count(sketch, sample, bins.first[f] + low, bins.first[f] + high)
-                kept, hits = (kept, hits) if is_kept else (t - kept, p - hits)
-            excess = hits - kept * rate
-            gain = excess * excess / (kept * (t - kept) * per_row + 0.5)
-            gain = (gain if excess > 0 else gain / 4) + 1e-9
-            if kept >= least and gain > best_gain:
-                best_gain, best = gain, (f, low, high, is_kept, theirs)
-        if best_gain == 0:
+        p = int(np.int64(total(counts)))
+        n_tests = _draw_tests(sketch, sample.bins, bins, anchor, n_others, rng)
+        best = _best_test(sketch, sample, bins, anchor, n_tests, p + n_others, p, least)
+        if best < 0:
             return
 
-        f, low, high, is_kept, theirs = best
+        f, low, high = sketch.tests[best, 0], sketch.tests[best, 1], sketch.tests[best, 2]
+        mine, theirs = sample.bins[anchor, f], sketch.tests[best, 3]
         if low > high:
-            _count_likely(sketch, sample, bins, f, np.int64(rows[anchor, f]), theirs, rate, True)
-        elif is_kept:
+            _count_likely(sketch, sample, bins, f, mine, theirs, p / (p + n_others), True)
+        elif low <= mine <= high:
             reject(sketch, sample, bins, f, 0, low - 1)
             reject(sketch, sample, bins, f, high + 1, bins.first[f + 1] - bins.first[f] - 1)
         else:
             reject(sketch, sample, bins, f, low, high)
+
+
+@inline
+def _draw_tests(sketch: Sketch, rows: U1x2, bins: Bins, anchor: int, n_others: int, rng: U8) -> int:
+    """Random tests that each part the anchor from a row of another class. Returns how many."""
+    tests, n, subsets = sketch.tests, 0, 0
+    for _ in range(sketch.tries):
+        other = sketch.others[np.uint64(below(rng, n_others))]
+        f = differing_feature(sketch, rows, anchor, other, rng)
+        if f >= 0:
+            mine, theirs = rows[anchor, np.uint64(f)], rows[other, np.uint64(f)]
+            low, high = propose(mine, theirs, bins.numbers[np.uint64(f)], rng)
+            tests[n, 0], tests[n, 1], tests[n, 2], tests[n, 3] = f, low, high, theirs
+            subsets += low > high
+            n += low <= high or subsets == 1  # a subset of categories is slow to count
+    return n
+
+
+@inline
+def _best_test(
+    sketch: Sketch, sample: Sample, bins: Bins, anchor: int, n: int, t: int, p: int, least: int
+) -> int:
+    """The test that best enriches the t rows inside, p of which are targets; or -1."""
+    tests, best, rate, per_row = sketch.tests, -1, p / t, 1 / t
+    for k in range(n):
+        f, low, high = np.uint64(tests[k, 0]), tests[k, 1], tests[k, 2]
+        mine = sample.bins[anchor, f]
+        if low > high:
+            kept, hits = _count_likely(
+                sketch, sample, bins, tests[k, 0], mine, tests[k, 3], rate, False
+            )
+        else:
+            kept, hits = _count(sketch, sample, bins.first[f] + low, bins.first[f] + high)
+            is_outside = (mine < low) | (mine > high)
+            kept, hits = kept + is_outside * (t - 2 * kept), hits + is_outside * (p - 2 * hits)
+        excess = hits - kept * rate
+        gain = excess * max(excess, -excess / 4) / (kept * (t - kept) * per_row + 0.5)
+        # The gain and the test's number share a word, which spares the processor a hard branch.
+        best = max(best, (cell_bits(abs(gain)) & -MOST_TRIES | k) | -np.int64(kept < least))
+    return best % MOST_TRIES if best >= 0 else -1
 
 
 @inline

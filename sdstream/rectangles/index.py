@@ -9,7 +9,7 @@ import numpy as np
 
 from sdstream.native.bits import LIST_SPARE, list_bits, lowest_bit
 from sdstream.native.jit import inline, kernel, tight
-from sdstream.native.state import F4, F8, I8, U1x2, U2, U8, State, U8x2, aligned, opened
+from sdstream.native.state import F4, F8, I8, U2, U8, State, U1x2, U8x2, aligned, opened
 from sdstream.native.vectors import load, store, zeros
 from sdstream.rectangles.bins import Bins, unusual
 

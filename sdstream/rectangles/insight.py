@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sdstream.columns import Columns
 from sdstream.explanation import Explanation, Rule
-from sdstream.native.state import F8, I8, U2, F8x2
+from sdstream.native.state import F8, I8, U2, F8x2, U8x2
 from sdstream.rectangles import layout, mix
+from sdstream.rectangles.index import EXTRA_LINES
 from sdstream.rectangles.learner import COUNT_FLOOR, Learner, predict
 from sdstream.rectangles.ring import last_rows
 from sdstream.rectangles.wording import Wording
@@ -41,24 +43,32 @@ def explain(
     per_class += weights[mix.RECENT] * recent + weights[mix.SETTLED] * settled
     votes = per_class[:, best] - per_class[:, rival]
 
-    # Rectangles that read alike are one rule, whose vote is the sum of theirs.
-    wording = Wording(model.bins, model.ring, columns, reading.row[0], model.pairs)
-    index, alike = model.job.indexes[model.job.live], dict[str, list[int]]()
-    for k in np.argsort(-abs(votes), kind="stable")[: 3 * top].tolist():
-        alike.setdefault(wording.rectangle(index, slots[k]), []).append(k)
-    chosen = sorted(alike.items(), key=lambda item: -abs(votes[item[1]].sum()))[:top]
-    rules = [
-        _rule(model, text, classes, best, slots[ks[0]], votes[ks].sum()) for text, ks in chosen
-    ]
+    # Growth makes many near copies, each with a small vote. Those that test the same features
+    # and vote the same way are one rule, worded as the heaviest of them.
+    index = model.job.indexes[model.job.live]
+    tested, alike = _tested(model, index, slots), dict[tuple[bytes, bool], list[int]]()
+    for k in np.argsort(-abs(votes), kind="stable").tolist():
+        alike.setdefault((tested[k].tobytes(), votes[k] > 0), []).append(k)
+    chosen = sorted(alike.values(), key=lambda ks: -abs(votes[ks].sum()))[:top]
+    chosen.sort(key=lambda ks: -votes[ks].sum())
+    wording, rules = Wording(model.bins, model.ring, columns, reading.row[0], model.pairs), []
+    for ks in chosen:
+        text, slot = wording.rectangle(index, slots[ks[0]]), slots[ks[0]]
+        rules.append(
+            Rule(
+                text, classes[best], _counts(model, classes, slot), float(votes[ks].sum()), len(ks)
+            )
+        )
 
     score = float(final[best] - final[rival])
     rest = {
-        "nearby rows": float(leads[mix.LATEST] + leads[mix.NEAREST]),
+        "nearby rows": float(leads[: mix.N_NEIGHBOUR_VOTES].sum()),
         "the linear vote": float(leads[mix.LINEAR]),
+        "the classes' base rates": float(model.mix.offsets[best] - model.mix.offsets[rival]),
         "balancing the classes": float(shift[best] - shift[rival]),
     }
     others = score - sum(rest.values()) - sum(rule.vote for rule in rules)
-    n_others = len(slots) - sum(len(ks) for _, ks in chosen)
+    n_others = len(slots) - sum(map(len, chosen))
     rest = {f"{n_others} other rectangles": others} | {k: v for k, v in rest.items() if v}
     return Explanation(classes[best], float(proba[best]), classes[rival], score, rules, rest)
 
@@ -74,14 +84,15 @@ def strongest_rules(
     lifts = np.log(rates / priors)
     strengths = np.sqrt(counts) * rates * lifts
     wording = Wording(model.bins, model.ring, columns, None, model.pairs)
-    index, rules = model.job.indexes[model.job.live], []
+    index, rules = model.job.indexes[model.job.live], list[Rule]()
     for c in range(len(classes)):
         found: dict[str, Rule] = {}
         for slot in np.argsort(-strengths[:, c], kind="stable")[: 8 * top].tolist():
             if strengths[slot, c] <= 0 or len(found) == top:
                 break
             text = wording.rectangle(index, slot)
-            found.setdefault(text, _rule(model, text, classes, c, slot, lifts[slot, c]))
+            rule = Rule(text, classes[c], _counts(model, classes, slot), float(lifts[slot, c]))
+            found.setdefault(text, rule)
         rules += found.values()
     return rules
 
@@ -123,8 +134,12 @@ def _tables(model: Learner, slots: I8) -> tuple[F8x2, F8x2, F8x2]:
     return votes[:, :n], votes[:, n : 2 * n], votes[:, 2 * n + 1 : 3 * n + 1]
 
 
-def _rule(
-    model: Learner, text: str, classes: Sequence[Label], c: int, slot: int, vote: float
-) -> Rule:
+def _counts(model: Learner, classes: Sequence[Label], slot: int) -> dict[Label, float]:
     counts = model.votes[slot, : len(classes)] / model.count_gains[slot]
-    return Rule(text, classes[c], dict(zip(classes, counts.tolist(), strict=True)), float(vote))
+    return dict(zip(classes, counts.tolist(), strict=True))
+
+
+def _tested(model: Learner, index: U8x2, slots: I8) -> NDArray[np.bool_]:
+    """For each of these rectangles and each feature, whether it rejects some bin."""
+    tested = np.bitwise_or.reduceat(index[:-EXTRA_LINES], model.bins.first[:-1])
+    return (tested[:, slots // 64] >> (slots % 64).astype(np.uint64) & 1).T.astype(np.bool_)

@@ -9,7 +9,7 @@ import numpy as np
 from sdstream.native.floats import LANES, softmax
 from sdstream.native.jit import inline, kernel, tight
 from sdstream.native.rng import below, uniform
-from sdstream.native.state import F4, F8, I8, U2, U8, F4x2, State, U8x3, opened
+from sdstream.native.state import F4, I8, U2, U8, F4x2, Float, State, U8x3, opened
 from sdstream.native.threads import exchange
 from sdstream.native.vectors import load, store, where_less
 from sdstream.rectangles.bins import Bins
@@ -20,7 +20,7 @@ from sdstream.rectangles.ring import Ring, slot_of
 from sdstream.rectangles.sample import Sample, index_word, put_row
 from sdstream.rectangles.tallies import add_to_cover, sum_cover
 
-YOUNG_PACE = 4
+NEGLIGIBLE = 0.005  # an error that is not worth correcting
 RECENT_ROWS = 1_024  # over which a new rectangle's classes are counted
 
 
@@ -35,12 +35,12 @@ class Job(State):
     start: int  # the round's rows
     end: int
     oldest: int
-    unrest: float
-    rate: float
+    unrest: float  # see `change.unrest`
     began: int  # the first row of the present concept
     n_classes: int
-    growth: float  # rectangles per row
-    rehearsals: int  # old rows per new one
+    growth: float  # these three are explained in `Size`
+    rehearsals: int
+    haste: int
     # What lasts from job to job
     rng: U8
     settled: F4x2  # per rectangle: a vote per class, its rate, and squared errors times that rate
@@ -62,14 +62,12 @@ class Job(State):
     cover: Cover
     sums: F4
     step: F4
-    k: F8
 
 
 @tight
 def finish(job: Job) -> None:
     """Do the posted job here unless a worker has taken it; either way, return when it is done."""
     if exchange(job.status, POSTED, RUNNING):
-        job.rate = job.k[10] * job.unrest ** job.k[88]
         _draw_sample(job)
         _follow_recent(job)
         _grow_many(job)
@@ -90,7 +88,7 @@ def work(address: int, leave: I8, patience: int) -> None:
 @inline
 def _youth(job: Job) -> float:
     """From 1 toward 0 as a concept ages. Work pays best early, and costs little then."""
-    return job.k[77] / (job.k[77] + job.end - job.began)
+    return 512 / (512 + job.end - job.began)
 
 
 @inline
@@ -111,12 +109,9 @@ def _draw_sample(job: Job) -> None:
         for i in range(64 * word, 64 * word + n):
             row = job.oldest + i
             for _ in range(9 if held > size else 0):
-                row = _draw_row(job, int(job.k[1]), job.k[2] * job.unrest)
+                row = _draw_row(job, RECENT_ROWS, 0.5 * job.unrest)
                 slot = slot_of(ring, row)
-                if (
-                    uniform(job.rng)
-                    < (job.k[3] * ring.misses[slot] + job.k[4]) * ring.weights[slot]
-                ):
+                if uniform(job.rng) < (2 * ring.misses[slot] + 0.1) * ring.weights[slot]:
                     break
             put_row(sample, i, ring, row)
         index_word(sample, job.bins, word, n)
@@ -142,7 +137,7 @@ def _grow_many(job: Job) -> None:
     clear(new)
     for w in range(len(job.fresh)):
         job.fresh[w] = 0
-    pace = job.growth * (job.unrest + job.k[75] * _youth(job))
+    pace = job.growth * (job.unrest + job.haste * _youth(job))
     job.n_new = 0
     for _ in range(min(int(pace * (job.end - job.start)) + 1, len(job.new_slots))):
         anchor = 0
@@ -150,8 +145,8 @@ def _grow_many(job: Job) -> None:
             anchor = below(rng, n_rows)
             if uniform(rng) < sample.misses[anchor]:
                 break
-        depth = int(job.k[5]) + below(rng, int(job.k[6]))
-        grow(sketch, sample, job.bins, anchor, depth, int(job.k[7]) if n_rows > 200 else 1, rng)
+        depth = 8 + below(rng, 7)
+        grow(sketch, sample, job.bins, anchor, depth, 2 if n_rows > 200 else 1, rng)
         slot = _free_slot(job) if sketch.n_features else 0
         if slot == 0:
             continue
@@ -180,12 +175,12 @@ def _free_slot(job: Job) -> int:
         job.n_live += 1
         return job.n_live - 1
     least, chosen = np.inf, 0
-    for _ in range(int(job.k[8])):
+    for _ in range(8):
         slot = 1 + below(job.rng, job.n_live - 1)
         age, strength = job.end - job.born[slot], 0.0
         for c in range(job.n_classes):
             strength += job.settled[slot, c] ** 2
-        worth = strength / np.sqrt(age + 1) + (1e9 if age < job.k[9] else 0.0)
+        worth = strength / np.sqrt(age + 1) + (1e9 if age < RECENT_ROWS else 0.0)
         if age > 0 and worth < least:
             least, chosen = worth, slot
     return chosen
@@ -193,7 +188,9 @@ def _free_slot(job: Job) -> int:
 
 @inline
 def _set_rate(job: Job, slot: int) -> None:
-    job.rates[slot] = np.float32(job.rate) / np.sqrt(job.errors[slot] + np.float32(job.k[11]))
+    job.rates[slot] = np.float32(0.2) * np.sqrt(
+        np.float32(job.unrest) / (job.errors[slot] + np.float32(0.8))
+    )
     job.settled[slot, job.n_classes] = job.rates[slot]
     job.settled[slot, job.n_classes + 1] = 0
 
@@ -202,25 +199,27 @@ def _set_rate(job: Job, slot: int) -> None:
 def _rehearse(job: Job) -> None:
     ring, cover, n, sums, step = job.ring, job.cover, job.n_classes, job.sums, job.step
     index = job.indexes[1 - job.live]
+    # A new concept has much to learn, and a still one can use the time that growth leaves.
+    turns = 1 + int(job.rehearsals * (1 + 4 * _youth(job) + 1.5 * (1 - job.unrest)))
     for new_row in range(max(job.start, job.oldest), job.end):
-        for turn in range(1 + job.rehearsals + int(job.k[79] * _youth(job) + job.k[89] * (1 - job.unrest))):
-            slot = slot_of(ring, _draw_row(job, int(job.k[12]), job.k[13] * job.unrest) if turn else new_row)
-            find_cover(job.bins, index, ring.bins, np.int64(slot), cover)
+        for turn in range(turns):
+            slot = slot_of(ring, _draw_row(job, 256, 0.2 * job.unrest) if turn else new_row)
+            find_cover(job.bins, index, ring.bins, int(np.int64(slot)), cover)
             sum_cover(job.settled, cover, sums)
             softmax(sums, 0, n, step)
             weight = ring.weights[slot]
             error = correction(step, n, ring.classes[slot], weight, np.float32(1), sums[n])
-            if error > job.k[14]:
+            if error > NEGLIGIBLE:
                 step[n], step[n + 1] = 0, weight * error * error
                 add_to_cover(job.settled, cover, job.rates, step)
     # Rates stay fixed during a job, which keeps square roots out of the loop over a cover.
-    for slot in range(job.n_live):
-        job.errors[slot] += job.settled[slot, n + 1] / job.rates[slot]
-        _set_rate(job, slot)
+    for r in range(job.n_live):
+        job.errors[r] += job.settled[r, n + 1] / job.rates[r]
+        _set_rate(job, r)
 
 
 @tight
-def correction(p: F4, n: int, y: int, weight: float, rate: float, mass: float) -> float:
+def correction(p: F4, n: int, y: int, weight: Float, rate: Float, mass: Float) -> float:
     """Turn the probabilities `p` into a step toward class y, and return their error on it.
 
     The step is observed minus expected counts, damped so that a total `mass` of gains moving at

@@ -5,33 +5,36 @@ import numpy as np
 from sdstream.native.bits import cell_bits, popcount
 from sdstream.native.floats import LANES, leading, log, softmax
 from sdstream.native.jit import inline, kernel, tight
-from sdstream.native.state import F4, F8, I4, U1, U2, F4x2, F8x2, I4x2, State, U1x2, opened
+from sdstream.native.state import F4, F8, I4, F4x2, F8x2, Float, I4x2, State, U1x2, opened
 from sdstream.native.threads import exchange
 from sdstream.native.vectors import largest, less, load, store, total, zeros
 from sdstream.rectangles.bins import Bins, bin_row
-from sdstream.rectangles.index import Cover, find_cover
-from sdstream.rectangles.job import Job, correction, finish
+from sdstream.rectangles.change import Watch, has_changed, unrest
 from sdstream.rectangles.handover import DONE, IDLE, POSTED
-from sdstream.rectangles.change import Watch, has_changed
-from sdstream.rectangles.pairs import derive
+from sdstream.rectangles.index import Cover, find_cover
+from sdstream.rectangles.job import NEGLIGIBLE, Job, correction, finish
 from sdstream.rectangles.linear import Linear, Terms, linear_vote, move, squared_length
 from sdstream.rectangles.mix import (
     COUNTS,
-    LATEST,
     LINEAR,
+    N_NEIGHBOUR_VOTES,
     N_VOTES,
     RECENT,
     SETTLED,
     Mix,
+    calibrate,
     combine,
     tune,
 )
 from sdstream.rectangles.neighbours import Search, Window, neighbour_votes, remember
+from sdstream.rectangles.pairs import derive
 from sdstream.rectangles.ring import Ring, slot_of
 from sdstream.rectangles.tallies import add_to_cover, sum_cover
 
-
-COUNT_FLOOR = 0.01
+COUNT_FLOOR = 0.01  # shared among the classes, before the count vote's log
+COUNT_FADE = 0.9995  # per row
+RECENT_FADE = 0.996
+RECENT_RATE = 8
 
 
 class Reading(State):
@@ -73,7 +76,6 @@ class Learner(State):
     next_recut: int
     wants_worker: int
     n_recuts: int
-    k: F8
 
 
 @tight
@@ -99,7 +101,7 @@ def read(model: Learner, reading: Reading, cells: F8x2, i: int) -> None:
     linear_vote(
         model.linear, model.bins, reading.cells, reading.row, reading.terms, scores, LINEAR * stride
     )
-    for c in range(0, 2 * stride, LANES):
+    for c in range(0, N_NEIGHBOUR_VOTES * stride, LANES):
         store(scores, c, zeros(np.float32, LANES))
     combine(model.mix, scores, stride)
     if len(model.window.tiles) and _is_close(scores, N_VOTES * stride, n, reading.margin):
@@ -155,7 +157,7 @@ def learn(address: int, cells: F8x2, classes: I4, weights: F8, out: F8x2) -> int
         reading.is_current = 0
         if len(out):
             _answer(reading, out, i)
-        _update(model, np.int64(classes[i]), np.float32(weights[i]))
+        _update(model, classes[i], np.float32(weights[i]))
         if ring.rows >= model.round_end:
             finish(model.job)
             _install(model)
@@ -168,7 +170,7 @@ def learn(address: int, cells: F8x2, classes: I4, weights: F8, out: F8x2) -> int
 
 
 @tight
-def _update(model: Learner, y: int, weight: float) -> None:
+def _update(model: Learner, y: int, weight: Float) -> None:
     reading, ring, n, step, p = model.reading, model.ring, model.n_classes, model.step, model.p
     scores, stride = reading.scores, len(reading.p)
     miss = np.float32(1) - reading.p[y]
@@ -183,8 +185,9 @@ def _update(model: Learner, y: int, weight: float) -> None:
     remember(model.window, model.bins, ring, ring.rows)
     ring.rows += 1
 
-    if miss > model.k[16]:
-        tune(model.mix, scores, stride, reading.p, n, y, weight)
+    calibrate(model.mix, reading.p, y, weight)
+    if miss > NEGLIGIBLE / 50:
+        tune(model.mix, scores, reading.p, n, y, weight)
 
     step[y] = weight
     add_to_cover(model.votes, reading.cover, model.count_gains, step)
@@ -192,7 +195,7 @@ def _update(model: Learner, y: int, weight: float) -> None:
 
     softmax(scores, RECENT * stride, n, p)
     mass = reading.sums[2 * n]
-    if correction(p, n, y, weight, np.float32(model.k[17]) / mass, mass) > 0.005:
+    if correction(p, n, y, weight, np.float32(RECENT_RATE) / mass, mass) > NEGLIGIBLE:
         for c in range(0, n, LANES):
             store(step, n + c, load(p, c, LANES))
         add_to_cover(model.votes, reading.cover, model.gains, step)
@@ -201,8 +204,8 @@ def _update(model: Learner, y: int, weight: float) -> None:
 
     softmax(scores, LINEAR * stride, n, p)
     length = np.float32(squared_length(reading.terms))
-    rate = np.float32(model.k[30] + model.k[31] / np.sqrt(ring.rows - model.watch.began)) / length
-    if correction(p, n, y, weight, rate, length) > 0.005:
+    rate = np.float32(0.05 + 4 / np.sqrt(ring.rows - model.watch.began)) / length
+    if correction(p, n, y, weight, rate, length) > NEGLIGIBLE:
         move(model.linear, reading.terms, p)
 
     if has_changed(model.watch, ring):
@@ -217,9 +220,9 @@ def _install(model: Learner) -> None:
         return
     job.live = 1 - job.live
     rows, model.faded = model.ring.rows - model.faded, model.ring.rows
-    lasting, fresh = np.float32(model.k[18] ** (rows * job.unrest ** model.k[90])), np.float32(model.k[19] ** rows)
+    lasting, fresh = np.float32(COUNT_FADE**rows), np.float32(RECENT_FADE**rows)
     if job.began != model.watch.began:
-        lasting = np.float32(model.k[38])
+        lasting = np.float32(0.05)
         _start_over(model)
     for k in range(job.n_new):
         slot = job.new_slots[k]
@@ -244,33 +247,31 @@ def _install(model: Learner) -> None:
 
 @inline
 def _start_over(model: Learner) -> None:
+    """After a change of concept, trust the settled votes less and let them move fast again."""
     job = model.job
     job.began = model.watch.began
+    model.next_recut = min(model.next_recut, model.ring.rows + 512)
     for slot in range(job.n_live):
         job.errors[slot] = 0
         for c in range(model.n_classes):
-            job.settled[slot, c] *= model.k[39]
-    for vote in range(N_VOTES):
-        model.mix.spread[vote, vote] += model.k[29]
+            job.settled[slot, c] *= 0.3
 
 
 @inline
-def _faded(value: float, factor: float) -> float:
+def _faded(value: Float, factor: Float) -> Float:
     """What would become a subnormal number, which is slow, becomes zero."""
-    return value * factor if abs(value) > np.float32(1e-25) else np.float32(0)
+    return value * factor if np.abs(value) > np.float32(1e-25) else np.float32(0)
 
 
 @tight
 def _post(model: Learner) -> None:
     job, ring = model.job, model.ring
-    length = min(model.longest_round, 1 + (ring.rows - job.began) // int(model.k[80] or 32))
+    length = min(model.longest_round, 1 + (ring.rows - job.began) // 32)
     model.round_end = min(ring.rows + length, model.next_recut)
     # The next round's rows will overwrite the oldest while the job runs.
     ring.oldest = max(ring.oldest, model.round_end - len(ring.classes))
     job.start, job.end, job.oldest = job.end, ring.rows, ring.oldest
-    job.unrest = 1.0
-    if model.watch.burstiness < 0.05:
-        job.unrest = max(model.k[86] / (model.k[86] + ring.rows - job.began), model.k[87])
+    job.unrest = unrest(model.watch, ring.rows)
     exchange(job.status, IDLE, POSTED)
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from sdstream.native.bits import lowest_bit
 from sdstream.native.floats import LANES
 from sdstream.native.jit import inline, kernel, tight
-from sdstream.native.state import F4, F8, I4, F4x2, F8x2, State, U1x2, aligned
+from sdstream.native.state import F4, F8, I4, F4x2, F8x2, Int, State, U1x2, aligned
 from sdstream.native.vectors import load, store, zeros
 from sdstream.rectangles.bins import Bins, unusual
 from sdstream.rectangles.recut import Recut
@@ -64,7 +64,7 @@ def _standardise(columns: F8x2, centres: F8, scales: F8) -> None:
 
 @inline
 def _add_term(
-    linear: Linear, bins: Bins, f: int, cell: float, b: int, terms: Terms, n: int
+    linear: Linear, bins: Bins, f: Int, cell: float, b: int, terms: Terms, n: int
 ) -> None:
     if cell == cell:
         terms.lines[n] = bins.first[f] + 1

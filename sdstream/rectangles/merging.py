@@ -1,20 +1,22 @@
 """One model from several that were grown apart."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
+from sdstream.base import Estimator
 from sdstream.errors import InputError, LimitError
 from sdstream.native.state import F8, I4, I8, F8x2
-from sdstream.rectangles import layout
 from sdstream.rectangles.classifier import SDClassifier
 from sdstream.rectangles.recut import RING_BYTES
+from sdstream.rectangles.sizes import SIZES
 from sdstream.rows import MAX_FEATURES, check_classes
 
 _CHUNK_CELLS = 1 << 20
 
 
-def merge(models: Iterable[SDClassifier]) -> SDClassifier:
+def merge(models: Iterable[Estimator]) -> SDClassifier:
     """An `SDClassifier` of ordinary size that knows what these know, and goes on learning.
 
     Features and classes are matched by name. The result takes the first model's seed and
@@ -60,7 +62,7 @@ def merge(models: Iterable[SDClassifier]) -> SDClassifier:
     return merged
 
 
-def _checked(models: list[SDClassifier]) -> list[SDClassifier]:
+def _checked(models: list[Any]) -> list[SDClassifier]:
     if not models:
         raise InputError("there are no models to merge")
     for model in models:
@@ -78,7 +80,7 @@ def _checked(models: list[SDClassifier]) -> list[SDClassifier]:
 
 def _interleaved(shards: list[SDClassifier], width: int) -> tuple[I8, I8]:
     """Which shard and row come at each step. Shards give rows in proportion to all they saw."""
-    most = 2 * min(layout.SIZES[shards[0].size].ring, RING_BYTES // (width + 1))
+    most = 2 * min(SIZES[shards[0].size].ring, RING_BYTES // (width + 1))
     seen = np.array([shard.rows_learned for shard in shards])
     rings = [shard._learner.ring for shard in shards]
     counts = np.minimum(
@@ -104,7 +106,8 @@ def _gather(
         held = bins.middles[bins.first[:width] + ring.bins[slots, :width]]
         is_exact = rows[mine] >= ring.rows - len(ring.cells)
         held[is_exact] = ring.cells[rows[mine][is_exact] % len(ring.cells), :width]
-        cells[np.ix_(mine, [merged._columns.slots[name] for name in shard.features])] = held
+        columns = np.array([merged._columns.slots[name] for name in shard.features], np.intp)
+        cells[np.ix_(mine, columns)] = held
         classes[mine] = np.array([merged._numbers[c] for c in shard.classes])[ring.classes[slots]]
         weights[mine] = ring.weights[slots]
     return cells, classes, weights

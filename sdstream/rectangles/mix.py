@@ -4,46 +4,70 @@ import numpy as np
 
 from sdstream.native.floats import LANES
 from sdstream.native.jit import inline, tight
-from sdstream.native.state import F4, F8, F8x2, State
-from sdstream.native.vectors import largest, load, maximum, store, total, zeros
+from sdstream.native.state import F4, F8, F8x2, Float, State, aligned
+from sdstream.native.vectors import largest, load, maximum, minimum, store, total, zeros
 
-LATEST, NEAREST, COUNTS, RECENT, SETTLED, LINEAR = range(6)
-N_VOTES = 6
+N_NEIGHBOUR_VOTES = 3  # they come first
+COUNTS, RECENT, SETTLED, LINEAR, N_VOTES = range(N_NEIGHBOUR_VOTES, 8)
+
+FIRST_WEIGHTS = 0.07, 0.07, 0.1, 0.4, 0.2, 0.4, 0.1
+FIRST_SPREAD = 0.1
+WANDER = 0.003  # per row, of the best weights
+LONGEST_STEP = 0.2
+FIRST_EVIDENCE, MOST_EVIDENCE = 8, 1_000
+EVIDENCE_FADE = 0.9999  # per row
 
 
 class Mix(State):
     weights: F8  # a vector, with a lane per vote
     spread: F8x2  # the inverse of the loss's curvature: how unsure the weights still are
+    offsets: F4  # per class, added to the mix so that its mean probability matches its rate
+    evidence: F4  # per class, the curvature behind its offset
     mean: F8
     gap: F8
-    k: F8
 
 
-def make_mix(k) -> Mix:
-    weights, spread = np.zeros(8), np.zeros(8)
-    weights[:N_VOTES], spread[:N_VOTES] = k[[43, 44, 40, 41, 42, 45]], k[46]
-    return Mix(weights=weights, spread=np.diag(spread), mean=np.zeros(8), gap=np.zeros(8), k=k)
+def make_mix() -> Mix:
+    mix = Mix(spread=aligned((8, 8), np.float64))
+    mix.weights, mix.mean, mix.gap = aligned((3, 8), np.float64)
+    mix.weights[:N_VOTES] = FIRST_WEIGHTS
+    mix.spread[:N_VOTES, :N_VOTES] = FIRST_SPREAD * np.eye(N_VOTES)
+    return mix
 
 
 @inline
 def combine(mix: Mix, scores: F4, stride: int) -> None:
     """Write the mixed scores after the votes' own."""
     for c in range(0, stride, LANES):
-        mixed = zeros(np.float32, LANES)
+        mixed = load(mix.offsets, c, LANES)
         for vote in range(N_VOTES):
             mixed += load(scores, vote * stride + c, LANES) * mix.weights[vote]
         store(scores, N_VOTES * stride + c, mixed)
 
 
+@inline
+def calibrate(mix: Mix, p: F4, y: int, weight: Float) -> None:
+    """Rehearsal learns a rare class's rows by heart, and so rates new rows too low."""
+    for c in range(0, len(p), LANES):
+        given = load(p, c, LANES) * weight
+        evidence = load(mix.evidence, c, LANES) * EVIDENCE_FADE + given
+        evidence = minimum(maximum(evidence, FIRST_EVIDENCE), MOST_EVIDENCE)
+        store(mix.evidence, c, evidence)
+        store(mix.offsets, c, load(mix.offsets, c, LANES) - given / evidence)
+    mix.offsets[y] += weight / mix.evidence[y]
+
+
 @tight
-def tune(mix: Mix, scores: F4, stride: int, p: F4, n_classes: int, y: int, weight: float) -> None:
-    spread, mean, gap = mix.spread, mix.mean, mix.gap
+def tune(mix: Mix, scores: F4, p: F4, n_classes: int, y: int, weight: Float) -> None:
+    """`p` holds the probabilities that the mix gave a row of class y."""
+    spread, mean, gap, stride = mix.spread, mix.mean, mix.gap, len(p)
     for vote in range(N_VOTES):
         expected = zeros(np.float32, LANES)
         for c in range(0, stride, LANES):
             expected += load(scores, vote * stride + c, LANES) * load(p, c, LANES)
         mean[vote] = total(expected)
 
+    # Each likely class adds to the curvature, which Sherman and Morrison's formula inverts.
     for c in range(n_classes):
         if p[c] > 0.01 or c == y:
             v, length = zeros(np.float64, 8), 0.0
@@ -59,7 +83,7 @@ def tune(mix: Mix, scores: F4, stride: int, p: F4, n_classes: int, y: int, weigh
     step = zeros(np.float64, 8)
     for vote in range(N_VOTES):
         step += load(spread, 8 * vote, 8) * (weight * (scores[vote * stride + y] - mean[vote]))
-        if spread[vote, vote] < 0.1:
-            spread[vote, vote] += mix.k[47] ** 2 * (mix.k[50 + vote] > 0)
-    step *= mix.k[48] / max(largest(maximum(step, 0.0 - step)), mix.k[48])
-    store(mix.weights, 0, maximum(load(mix.weights, 0, 8) + step, mix.k[49]) * load(mix.k, 50, 8))
+        if spread[vote, vote] < FIRST_SPREAD:
+            spread[vote, vote] += WANDER**2
+    step *= LONGEST_STEP / max(largest(maximum(step, 0.0 - step)), LONGEST_STEP)
+    store(mix.weights, 0, maximum(load(mix.weights, 0, 8) + step, 0.0))

@@ -1,11 +1,9 @@
-"""Two votes from nearby rows, for the smooth problems on which rectangles are coarse.
+"""Votes from nearby rows, for the smooth problems on which rectangles are coarse.
 
 The last rows are dealt into 64 blocks, and the nearest row of each block votes: Devroye's
 sequential rule, with a block in each lane of a vector. Coordinates are bytes, so a distance is
 the two rows' lengths and an integer dot product.
 """
-
-from typing import Any
 
 import numpy as np
 
@@ -26,12 +24,14 @@ from sdstream.native.vectors import (
 )
 from sdstream.rectangles.bins import Bins
 from sdstream.rectangles.linear import Linear
+from sdstream.rectangles.mix import N_NEIGHBOUR_VOTES
 from sdstream.rectangles.recut import power_of_two
 from sdstream.rectangles.ring import Ring, slot_of
 
 MOST_FEATURES = 64
 MOST_TILES = 256  # a tile's age shares a 32-bit word with a distance
-LATEST_TILES = 4
+TILES = 4, 16, MOST_TILES  # that each vote looks back over
+SHARPNESS = 4, 6, 13
 
 _NO_ROW = 1 << 22  # as a length; more than any distance
 
@@ -41,7 +41,6 @@ class Window(State):
     places: U1  # per line, the bin's coordinate, with 128 in the middle
     tiles: U1x3  # (tile, group of four features, block and feature): 64 consecutive rows each
     lengths: I4  # per row, half its squared length
-    k: F8
 
 
 class Search(State):
@@ -53,33 +52,34 @@ class Search(State):
 def make_search(window: Window) -> Search:
     return Search(
         query=aligned(4 * window.tiles.shape[1], np.int8),
-        nearest=aligned(128, np.int32),
+        nearest=aligned(64 * N_NEIGHBOUR_VOTES, np.int32),
         weights=aligned(64, np.float32),
     )
 
 
-def choose_places(bins: Bins, linear: Linear, relevance: F8, K) -> tuple[I4, U1]:
+def choose_places(bins: Bins, linear: Linear, relevance: F8) -> tuple[I4, U1]:
     """A number's place is half its value and half its rank. Features in use count for more."""
     owners = np.repeat(np.arange(len(bins.numbers)), np.diff(bins.first))
     b, numbers = np.arange(len(owners)) - bins.first[owners], bins.numbers[owners]
     with np.errstate(all="ignore"):
         standard = np.nan_to_num((bins.middles - linear.centres[owners]) * linear.scales[owners])
-    place = standard.clip(-3, 3) * (1 - K[73]) + ((b - 0.5) / numbers - 0.5) * 12**0.5 * K[73]
+    place = standard.clip(-3, 3) * 0.5 + ((b - 0.5) / numbers - 0.5) * 3**0.5
     place = np.where(b > numbers, (b * 0.618034 % 1 - 0.5) * 5, place * (b > 0))
-    weights = (relevance / relevance.max(initial=1e-30)) ** K[63]
-    features = np.argsort(-relevance, kind="stable")[: min(int(K[71]), padded(int((relevance >= K[91] * relevance.max(initial=0)).sum()), 16))]
+    weights = np.sqrt(relevance / relevance.max(initial=1e-30))
+    # Fewer features leave room for more rows.
+    n_features = min(padded(int(np.count_nonzero(weights > 0.4)), 16), MOST_FEATURES)
+    features = np.argsort(-relevance, kind="stable")[:n_features]
     return features.astype(np.int32), (128 + 42 * place * weights[owners]).round().astype(np.uint8)
 
 
-def make_window(features: I4, places: U1, bins: Bins, ring: Ring, n_bytes: int, K) -> Window:
-    most = min(max(n_bytes // (64 * max(len(features), 16)), LATEST_TILES), MOST_TILES)
+def make_window(features: I4, places: U1, bins: Bins, ring: Ring, n_bytes: int) -> Window:
+    most = min(max(n_bytes // (64 * max(len(features), 16)), TILES[0]), MOST_TILES)
     n_tiles = power_of_two(max(len(ring.classes) // 64, 1), most) if n_bytes else 0
     window = Window(
         features=features,
         places=places,
         tiles=aligned((n_tiles, padded(len(features), 4) // 4, 256), np.uint8),
         lengths=aligned(64 * n_tiles, np.int32),
-        k=K,
     )
     _refill(window.address, bins.address, ring.address)
     return window
@@ -102,7 +102,7 @@ def remember(window: Window, bins: Bins, ring: Ring, row: int) -> None:
         f = np.uint64(features[k])
         place = places[np.uint64(bins.first[f] + ring.bins[slot, f])]
         tile[np.uint64(k >> 2), np.uint64(4 * (row & 63) + (k & 3))] = place
-        length += (np.int64(place) - 128) ** 2
+        length += (place - 128) ** 2
     if row & 63 == 0:
         store(window.lengths, here, zeros(np.int32, 64) + _NO_ROW)
     window.lengths[here] = length >> 1
@@ -112,19 +112,19 @@ def remember(window: Window, bins: Bins, ring: Ring, row: int) -> None:
 def neighbour_votes(
     window: Window, bins: Bins, ring: Ring, row: U1x2, search: Search, scores: F4, stride: int
 ) -> None:
-    """Write two votes' scores, `stride` apart: that of the latest rows, then that of all."""
+    """Write the votes' scores `stride` apart, from that of the latest rows to that of all."""
     tiles, lengths, query, features = window.tiles, window.lengths, search.query, window.features
     length, shift = 1, 0
     for k in range(len(features)):
         f = np.uint64(features[k])
-        place = np.int64(window.places[np.uint64(bins.first[f] + row[0, f])]) - 128
+        place = window.places[np.uint64(bins.first[f] + row[0, f])] - 128
         query[k], length, shift = -place, length + place * place, shift + 128 * place
 
     newest, n_groups = (ring.rows - 1) >> 6, tiles.shape[1]
     n_tiles = min(len(tiles), newest - (ring.oldest >> 6) + 1)
     best, age = zeros(np.int32, 64) + (_NO_ROW << 8), 0
-    for vote in range(2):
-        while age < (n_tiles if vote else min(int(window.k[20]), n_tiles)):
+    for vote in range(N_NEIGHBOUR_VOTES):
+        while age < min(TILES[vote], n_tiles):
             tile = (newest - age) & (len(tiles) - 1)
             distance = load(lengths, 64 * tile, 64)
             for g in range(n_groups):
@@ -134,19 +134,17 @@ def neighbour_votes(
             age += 1
         store(search.nearest, 64 * vote, best)
     least = np.sqrt(np.float32(smallest(best) >> 8))
-    for vote in range(2):
-        _vote(ring, search, vote, least, scores, stride, window.k)
+    for vote in range(N_NEIGHBOUR_VOTES):
+        _vote(ring, search, vote, least, scores, stride)
 
 
 @inline
-def _vote(
-    ring: Ring, search: Search, vote: int, least: float, scores: F4, stride: int, K: Any
-) -> None:
+def _vote(ring: Ring, search: Search, vote: int, least: float, scores: F4, stride: int) -> None:
     """Each block's nearest row votes, less the further it is behind the nearest of all."""
     start, nearest, weights = vote * stride, search.nearest, search.weights
     for c in range(0, stride, LANES):
-        store(scores, start + c, zeros(np.float32, LANES) + K[23 + vote])
-    sharpness = K[21 + vote] / (least + K[25])
+        store(scores, start + c, zeros(np.float32, LANES) + 0.1)
+    sharpness = SHARPNESS[vote] / (least + 10)
     for block in range(0, 64, 16):
         distance = square_roots(convert(load(nearest, 64 * vote + block, 16) >> 8, np.float32))
         store(weights, block, exp((least - distance) * sharpness))

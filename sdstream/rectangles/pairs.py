@@ -33,7 +33,7 @@ def derive_all(pairs: I4x2, cells: F8x2) -> None:
         derive(pairs, cells, i)
 
 
-def choose_pairs(pairs: I4x2, sample: F8x2, classes: U2, usable: I8, turn: int, K) -> I4x2:
+def choose_pairs(pairs: I4x2, sample: F8x2, classes: U2, usable: I8, turn: int) -> I4x2:
     """The pairs to use from now on, given the present ones. Each `turn` tries other new ones."""
     shares = np.bincount(classes) / len(classes)
     impurity, n_classes = 1 - shares @ shares, np.count_nonzero(shares)
@@ -58,11 +58,11 @@ def choose_pairs(pairs: I4x2, sample: F8x2, classes: U2, usable: I8, turn: int, 
     new = new[~(new[:, None] == pairs).all(axis=2).any(axis=1)]
 
     both = np.vstack([pairs, new]).astype(np.int32)
-    gains = (scores(both)[0] - K[82] * alone[both[:, :2]].clip(0).sum(axis=1)) / noise
+    gains = (scores(both)[0] - 1.25 * alone[both[:, :2]].clip(0).sum(axis=1)) / noise
     # Rectangles rely on a pair that is in use, so it goes only to make room for a better one.
     gains[: len(pairs)] = gains[: len(pairs)].clip(0) + 2 * EVIDENCE
     ranked = np.argsort(-gains, kind="stable")[:MOST_PAIRS]
-    return both[np.sort(ranked[gains[ranked] > K[83]])]
+    return both.take(np.sort(ranked[gains[ranked] > EVIDENCE]), axis=0)
 
 
 def kept_pairs(old: I4x2, new: I4x2, old_width: int) -> I4:

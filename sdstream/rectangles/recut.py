@@ -15,9 +15,8 @@ from sdstream.rectangles.ring import Ring, last_rows, slot_of
 RING_BYTES = 8 << 20  # wide rows get shorter rings
 SHORTEST_RING = 2_048
 CELL_BYTES = 2 << 20
-NUMBER_BINS = 640  # shared among the features, so that the index stays in the processor's cache
 
-LEAST = 32
+
 _GOLDEN = 0.6180339887
 
 
@@ -60,7 +59,7 @@ def sample_rows(ring: Ring) -> I8:
     odds = np.cumsum(1 / np.bincount(classes)[classes])
     by_class = np.searchsorted(odds, np.linspace(0, odds[-1], 256, endpoint=False))
     spread = np.arange(1_024) * _GOLDEN % 1 * len(rows)  # in step with no daily cycle
-    return rows[np.concatenate([spread.astype(np.int64), by_class])]
+    return rows.take(np.concatenate([spread.astype(np.int64), by_class]))
 
 
 def recut(
@@ -73,12 +72,12 @@ def recut(
     n_slots: int,
     most_rows: int,
     wanted: int,
+    number_bins: int = 1_024,
 ) -> Recut:
     """After `move_cells`, choose bins and bring the ring to them, with room for `wanted` rows."""
     columns = sort_columns(ring.cells[sample_rows(ring) % len(ring.cells)])
     if ring.rows:
-        # Rounded, so that it seldom changes.
-        most = min(max(NUMBER_BINS // max(np.count_nonzero(old.numbers > 8), 1), LEAST), 200)
+        most = min(max(number_bins // max(int((old.numbers > 8).sum()), 1), 32), 200)
         bins = choose_bins(old, kept, columns, most, is_young=ring.rows <= 1_024)
     else:
         bins = blank_bins(len(kept))

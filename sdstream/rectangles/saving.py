@@ -7,25 +7,26 @@ from numpy.typing import NDArray
 
 from sdstream.modelfile import expect, expect_array
 from sdstream.native.floats import padded
-from sdstream.native.state import State, U8x2, aligned
+from sdstream.native.state import State, aligned
 from sdstream.rectangles.bins import MOST_BINS, Bins, binned_rows, make_bins, usual_bins
 from sdstream.rectangles.handover import DONE, IDLE
 from sdstream.rectangles.index import BLOCK, EXTRA_LINES
-from sdstream.rectangles.layout import K, RECUT_ROWS, Size, make_learner, make_room, resize_tables
+from sdstream.rectangles.layout import make_learner, make_room, resize_tables
 from sdstream.rectangles.learner import Learner
 from sdstream.rectangles.linear import Linear
 from sdstream.rectangles.neighbours import MOST_FEATURES, make_window
 from sdstream.rectangles.pairs import MOST_PAIRS
 from sdstream.rectangles.recut import SHORTEST_RING
 from sdstream.rectangles.ring import Ring
+from sdstream.rectangles.sizes import Size
 
 # Fields whose shapes follow from the bins, the slots and the classes.
 _FIELDS = {
     "learner": "votes gains count_gains round_end faded next_recut n_recuts",
-    "job": "status indexes live start end oldest began rng settled rates errors born n_live n_grown "
-    "new_slots new_counts n_new",
+    "job": "status indexes live start end oldest began rng settled rates errors born n_live "
+    "n_grown new_slots new_counts n_new",
     "linear": "weights centres scales",
-    "mix": "weights spread",
+    "mix": "weights spread offsets evidence",
     "watch": "usual_miss burstiness surprise level threshold calm began n_changes",
 }
 
@@ -57,10 +58,10 @@ def restore(state: dict[str, Any], size: Size, width: int, n_classes: int) -> Le
     expect(len(state["learner"]["votes"][0]) > 3 * n_classes, "the votes")
 
     features = state["window"]["features"]
-    features = expect_array(features, np.int32, (min(width, MOST_FEATURES),), "the window")
+    features = expect_array(features, np.int32, (min(len(features), MOST_FEATURES),), "the window")
     expect(_within(features, width), "the window")
     places = expect_array(state["window"]["places"], np.uint8, (n_lines,), "the window")
-    model.window = make_window(features, places, bins, ring, size.window, K)
+    model.window = make_window(features, places, bins, ring, size.window)
     model.linear = Linear(
         weights=aligned((n_lines + 1, padded(n_classes)), np.float32),
         centres=np.zeros(width),
@@ -79,7 +80,7 @@ def restore(state: dict[str, Any], size: Size, width: int, n_classes: int) -> Le
     expect(0 < job.n_live <= n_slots and 0 <= job.n_new <= len(job.new_slots), "the rectangles")
     expect(_within(job.new_slots, n_slots), "the new rectangles")
     expect(rows < model.round_end <= rows + size.round, "the round")
-    expect(0 < model.next_recut <= rows + RECUT_ROWS, "the next recut")
+    expect(0 < model.next_recut <= rows + size.recut, "the next recut")
     expect(
         len(ring.classes) >= min(max(model.next_recut, model.round_end), SHORTEST_RING),
         "the ring's length",

@@ -50,7 +50,7 @@ class Wording:
         if self._row is not None:
             seen[self._row[f]] = True
         numbers, categories = slice(1, n + 1), slice(n + 1, None)
-        has_numbers = seen[numbers].any() or n > 1
+        has_numbers = bool(seen[numbers].any()) or n > 1
         has_categories = seen[categories].any() or len(accepts) > n + 2
         if (accepts[numbers].all() or not has_numbers) and (
             accepts[categories].all() or not has_categories

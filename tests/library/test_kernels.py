@@ -70,7 +70,9 @@ def test_the_cover_and_its_sums_agree_with_testing_every_feature(model):
 
 def test_probabilities_are_the_softmax_of_the_mixed_votes(model):
     for learner, _, scores, proba in readings(model):
-        odds = np.exp(learner.mix.weights[: mix.N_VOTES] @ scores[:-1])
+        odds = np.exp(
+            learner.mix.weights[: mix.N_VOTES] @ scores[:-1] + learner.mix.offsets[: len(proba)]
+        )
         assert np.allclose(proba, odds / odds.sum(), atol=1e-5)
 
 
@@ -81,8 +83,8 @@ def test_each_blocks_nearest_row_agrees_with_brute_force(model):
         points = window.places[first + ring.bins[: ring.rows]][:, window.features].astype(int)
         query = window.places[first + reading.row[0]][window.features]
         halves = np.square(points - query).sum(axis=1) / 2
-        found = reading.search.nearest.reshape(2, 64) >> 8
-        for vote, n_tiles in enumerate([neighbours.LATEST_TILES, len(window.tiles)]):
+        found = reading.search.nearest.reshape(-1, 64) >> 8
+        for vote, n_tiles in enumerate(np.minimum(neighbours.TILES, len(window.tiles))):
             start = 64 * max(newest + 1 - n_tiles, ring.oldest // 64)
             assert np.allclose(
                 found[vote], [halves[start + b :: 64].min() for b in range(64)], atol=1

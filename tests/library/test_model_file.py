@@ -44,7 +44,9 @@ def test_wrong_contents_under_a_right_checksum_are_refused_or_harmless(saved):
             for parent in "model", *parents:
                 part = part[parent]
             if isinstance(part[key], np.ndarray):
-                part[key] = part[key][:-1] if wrong is None else np.full_like(part[key], wrong % 256)
+                part[key] = (
+                    part[key][:-1] if wrong is None else np.full_like(part[key], wrong % 256)
+                )
             else:
                 part[key] = wrong
             try:
