@@ -60,7 +60,7 @@ def _beside(ours: dict[int, Any], paper: dict[int, Any], name: str) -> str:
             axes.semilogx(list(curve), values, style, color=colour, ms=4, label=f"{who}, {part}")
     axes.set(xlabel="rectangles", ylabel="accuracy, %", ylim=(None, 100.5))
     axes.grid(alpha=0.3)
-    axes.legend()
+    axes.legend(loc="lower right")
     header = ["Rectangles", "Training", "Test", "Paper, training", "Paper, test"]
     rows = [[f"{n:,}", *(f"{value:.2f}" for value in (*ours[n], *paper[n]))] for n in paper]
     behind = [f"{n:,} ({paper[n][1] - ours[n][1]:.1f})" for n in paper if ours[n][1] < paper[n][1]]

@@ -14,8 +14,7 @@ import sdstream
 from sdstream import InputError, LimitError
 from tests.streams import accuracy, restless, threshold
 
-# The low-storage rule answers only at points that it was given beforehand.
-KINDS = [kind for kind in sdstream.KINDS if kind != "registered-nn"]
+KINDS = list(sdstream.KINDS)
 
 
 @pytest.fixture(params=KINDS)
