@@ -61,6 +61,7 @@ def calibrate(mix: Mix, p: F4, y: int, weight: Float) -> None:
 def tune(mix: Mix, scores: F4, p: F4, n_classes: int, y: int, weight: Float) -> None:
     """`p` holds the probabilities that the mix gave a row of class y."""
     spread, mean, gap, stride = mix.spread, mix.mean, mix.gap, len(p)
+    miss = 1 - p[y]
     for vote in range(N_VOTES):
         expected = zeros(np.float32, LANES)
         for c in range(0, stride, LANES):
@@ -69,7 +70,7 @@ def tune(mix: Mix, scores: F4, p: F4, n_classes: int, y: int, weight: Float) -> 
 
     # Each likely class adds to the curvature, which Sherman and Morrison's formula inverts.
     for c in range(n_classes):
-        if p[c] > 0.01 or c == y:
+        if p[c] > 0.02 * miss or c == y:
             v, length = zeros(np.float64, 8), 0.0
             for vote in range(N_VOTES):
                 v += load(spread, 8 * vote, 8) * (scores[vote * stride + c] - mean[vote])
@@ -84,6 +85,13 @@ def tune(mix: Mix, scores: F4, p: F4, n_classes: int, y: int, weight: Float) -> 
     for vote in range(N_VOTES):
         step += load(spread, 8 * vote, 8) * (weight * (scores[vote * stride + y] - mean[vote]))
         if spread[vote, vote] < FIRST_SPREAD:
-            spread[vote, vote] += WANDER**2
+            spread[vote, vote] += WANDER**2 * min(100 * miss, 1)
     step *= LONGEST_STEP / max(largest(maximum(step, 0.0 - step)), LONGEST_STEP)
-    store(mix.weights, 0, maximum(load(mix.weights, 0, 8) + step, 0.0))
+    weights = mix.weights
+    store(weights, 0, load(weights, 0, 8) + step)
+    # A weight that went below zero is put back, and the others make up for it.
+    for vote in range(N_VOTES):
+        if weights[vote] < 0:
+            back = load(spread, 8 * vote, 8) * (weights[vote] / spread[vote, vote])
+            store(weights, 0, load(weights, 0, 8) - back)
+    store(weights, 0, maximum(load(weights, 0, 8), 0.0))
