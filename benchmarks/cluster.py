@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from sdstream_cli.files.options import FileOptions
 from tests.cluster.faults import Serving, survive
 from tests.ray_nodes import ROOT, Nodes, is_isolated, isolated
 
-COPIES = 4
+COPIES = 2
 DRIFT_STREAMS = {"covtype_shuffled": "none", "sine": "sudden", "rbf": "steady", "elec2": "real"}
 DRIFT_SHARDS = (4, 16)
 TRAINED, AHEAD = 31_000, 2_000
@@ -75,13 +76,17 @@ def backfill(nodes: Nodes, folder: Path, scratch: Path) -> str:
 def _train(command: list[Any]) -> tuple[int, float, float]:
     """Rows, seconds, and the processor seconds of all that runs in this namespace."""
 
-    def used() -> float:
-        every = psutil.process_iter(["cpu_times"])
-        return sum(sum(process.info["cpu_times"][:4]) for process in every)
+    def used() -> dict[int, float]:
+        return {p.pid: sum(p.info["cpu_times"][:2]) for p in psutil.process_iter(["cpu_times"])}
 
-    before = used()
-    result = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    return result["rows"], result["seconds"], used() - before
+    before, after = used(), {}
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as train:
+        while train.poll() is None:  # Ray's workers come and go, and take their counts with them
+            after |= used()
+            time.sleep(0.2)
+        result = json.loads(train.communicate()[0])
+    seconds = sum(total - before.get(pid, 0) for pid, total in after.items())
+    return result["rows"], result["seconds"], seconds
 
 
 def drift(folder: Path, scratch: Path) -> str:
