@@ -34,9 +34,9 @@ main()
 """
 
 
-def seconds(work: Callable[[], object]) -> float:
+def seconds(work: Callable[[], object], repeats: int = REPEATS) -> float:
     times = []
-    for _ in range(REPEATS):
+    for _ in range(repeats):
         started = time.perf_counter()
         work()
         times.append(time.perf_counter() - started)
@@ -58,11 +58,16 @@ def read(path: Path) -> int:
 def speeds(path: Path, frame: pd.DataFrame, scratch: Path) -> list[list[str]]:
     table, labels = read_batch(frame.drop(columns="label")), read_labels(frame["label"], len(frame))
     model = scratch / "model.sd"
-    command("evaluate", path, "-t", "label", "--save", model)
-    alone = seconds(lambda: sdstream.create(seed=1).learn_batch(table, labels, predict=True))
+    pair = (
+        lambda: sdstream.create(seed=1).learn_batch(table, labels, predict=True),
+        lambda: command("evaluate", path, "-t", "label", "--save", model),
+    )
+    # In turns, so that both meet the same load on the machine.
+    turns = [[seconds(work, 1) for work in pair] for _ in range(REPEATS)]
+    alone, evaluate = map(min, zip(*turns, strict=True))
     times = {
         "The model alone, on rows already in memory": alone,
-        "`evaluate`": seconds(lambda: command("evaluate", path, "-t", "label")),
+        "`evaluate`": evaluate,
         "`predict --model-file`": seconds(lambda: command("predict", path, "--model-file", model)),
     }
     with Daemon(scratch) as daemon:
@@ -116,6 +121,7 @@ def main(folder: str) -> None:
                 readers(path, frame, scratch),
             ),
         ]
+    parts.append(f"The machine's load average was {os.getloadavg()[1]:.1f}.")
     rewrite("commands.md", "speed", "\n\n".join(parts))
 
 

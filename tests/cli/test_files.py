@@ -141,7 +141,7 @@ REFUSED = {
     "no row has a label": "a,y\n1,\n",
     "sorted by its target.*--shuffle": "a,y\n" + "1,p\n" * 20 + "1,q\n" * 20,
     "line 3: 'a' is over 65,536 bytes": "a,y\n1,p\n" + "x" * 70_000 + ",q\n",
-    "line 101 is over 1,048,576 bytes": "a,y\n" + "1,p\n" * 99 + "x" * 3_000_000,
+    "line 101 is over 524,288 bytes": "a,y\n" + "1,p\n" * 99 + "x" * 3_000_000,
     "line 2 has 2 fields": "y\n1,5\n2,5\n",
     "no column left": "y\np\n",
     "line 2 is not one JSON object": '{"y": 1}\n{"y": 2,}\n',

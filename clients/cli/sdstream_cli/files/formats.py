@@ -19,7 +19,7 @@ from sdstream_cli.files.storage import Storage
 
 CHUNK_CELLS = 2**20
 CHUNK_ROWS = 2**14
-BLOCK_BYTES = 2**20  # also the longest line
+BLOCK_BYTES = 2**19  # also the longest line
 HEAD_LINES = 50
 SEPARATORS = ",;\t|"
 UNDECODABLE = re.compile("[\0\udc80-\udcff]")
