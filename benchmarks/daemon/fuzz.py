@@ -42,7 +42,8 @@ def requests():
                 wire.unpack_ids(fields)
             if fields["op"] != "release":  # only the daemon itself writes such a lesson
                 lesson = Lesson.read(fields)
-                lesson.classes()
+                lesson.named()
+                lesson.taught()
                 model.predict_batch(lesson.batch)
 
     envelope = {"v": 1, "seq": 1, "client": b"c"}

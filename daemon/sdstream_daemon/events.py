@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 from sdstream.rows import Label
 from sdstream_client import wire
@@ -40,7 +39,7 @@ def label(
     db: Db, record: Record, now: float, labels: Sequence[tuple[str, Label, float]]
 ) -> list[str]:
     """Store each id's label and weight. Returns, for each, `OK` or the code of its error."""
-    policy = record.policy
+    expires = record.policy.default_label is None and not record.pause
     results, accepted = [], []
     for event, y, weight in labels:
         query = "SELECT n, state, time FROM events WHERE model = ? AND id = ?"
@@ -48,7 +47,7 @@ def label(
             results.append(UnknownIdError.code)
             continue
         n, state, time = found
-        overdue = state == WAITING and policy.default_label is None and time <= now - policy.horizon
+        overdue = state == WAITING and expires and time <= now - record.policy.horizon
         if state == LEARNED:
             results.append(AlreadyLearnedError.code)
         elif state == EXPIRED or overdue:
@@ -65,9 +64,7 @@ def label(
         "UPDATE events SET state = ?, label = ?, weight = ?, labelled = ? WHERE n = ?",
         [(LATE if n <= record.cursor else HELD, packed[y], w, now, n) for n, y, w in accepted],
     )
-    marks = record.marks
-    for key in packed.values():
-        marks.setdefault(key, (0, now))
+    marks = record.marks = record.all_marks(now)
     for n, y, _ in accepted:
         marks[packed[y]] = max(marks[packed[y]][0], n), now
     record.save(db)
@@ -107,7 +104,7 @@ def forget(db: Db, record: Record, positions: tuple[int, int], times: tuple[floa
 
 def tally(db: Db, model: int) -> dict[int, Counter[bytes]]:
     """For each state, how many events have each packed label."""
-    counts: dict[int, Counter[Any]] = {state: Counter() for state in range(EXPIRED + 1)}
+    counts: dict[int, Counter[bytes]] = {state: Counter() for state in range(EXPIRED + 1)}
     query = "SELECT state, label, count FROM tally WHERE model = ? AND count > 0"
     for state, key, count in db.execute(query, (model,)):
         counts[state][key] = count

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sdstream.batches import Batch, Coded, Floats
 from sdstream.rows import Label, read_label, read_row, read_weight
@@ -47,14 +48,19 @@ class Lesson:
             asked_by=fields if fields["op"] == "predict_then_learn" else None,
         )
 
-    def classes(self) -> list[Label]:
-        """The labels that will be learned. A row of weight 0 teaches no class."""
-        codes, values = self.labels.codes, self.labels.values
-        if self.weights is not None:
-            codes = codes[self.weights > 0]
-        elif len(codes) == len(values) == 1:
-            return values
-        return [values[code] for code in np.unique(codes).tolist()]
+    def named(self) -> list[Label]:
+        """The labels that its rows have. A model checks them all."""
+        codes = self.labels.codes
+        return self.labels.values if len(codes) == 1 else self._labels_of(codes)
+
+    def taught(self) -> list[Label]:
+        """The labels that become classes, which that of a row of weight 0 does not."""
+        if self.weights is None:
+            return self.named()
+        return self._labels_of(self.labels.codes[self.weights > 0])
+
+    def _labels_of(self, codes: NDArray[np.int32]) -> list[Label]:
+        return [self.labels.values[code] for code in np.unique(codes).tolist()]
 
 
 def pack_release(events: Sequence[Sequence[object]]) -> bytes:

@@ -99,7 +99,8 @@ async def _run(settings: Settings) -> None:
 
         sdstream.create(settings.kind, **settings.model_settings)  # a slip shows before the wait
         systemd.ask_for_time("loading models")
-        await registry.warm_up(settings.kind)
+        for kind in sdstream.KINDS if settings.all_kinds else [settings.kind]:
+            await registry.warm_up(kind)
         await recovery.recover(registry)
         gc.freeze()  # a full collection of numba's objects would stop the server for 50 ms
 

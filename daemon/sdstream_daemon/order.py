@@ -41,6 +41,8 @@ class Release:
 
 def advance(db: Db, record: Record, now: float, force: bool = False) -> Release:
     """Take one step: settle the rows whose time is up, and log those whose turn has come."""
+    if record.pause and not force:  # what is in the log by then is beyond a rollback's reach
+        return Release([], 0, now + RECHECK)
     model, policy = record.id, record.policy
     cutoff = now - policy.horizon
     more = _settle(db, record, cutoff)
@@ -88,7 +90,9 @@ def report(db: Db, record: Record, now: float) -> dict[str, Any]:
     reasons = []
     if first_held := _first(db, record.id, HELD):
         behind = [wire.decode(key) for key, n in _marks(record, now).items() if n < first_held[0]]
-        if record.policy.label_after:
+        if record.pause:
+            reasons.append("the model is paused")
+        elif record.policy.label_after:
             reasons.append("rows are learned when they reach the age label_after")
         elif len(record.classes) < 2:
             reasons.append("earlier rows have no label, and only one class is known")
@@ -107,7 +111,9 @@ def report(db: Db, record: Record, now: float) -> dict[str, Any]:
 
 
 def _marks(record: Record, now: float) -> dict[bytes, int]:
-    return {key: n for key, (n, heard) in record.marks.items() if heard > now - SILENCE}
+    latest = max((heard for _, heard in record.marks.values()), default=now)
+    marks = record.all_marks(latest)
+    return {key: n for key, (n, heard) in marks.items() if heard > now - SILENCE}
 
 
 def _in_state(db: Db, model: int, state: int, limit: int) -> Any:

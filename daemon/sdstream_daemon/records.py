@@ -53,6 +53,10 @@ class Record:
             check_classes(classes)
             self.classes = classes
 
+    def all_marks(self, since: float) -> dict[bytes, tuple[int, float]]:
+        """A class that has had no late label is behind every event, and silent from `since`."""
+        return {wire.encode(label): (0, since) for label in self.classes} | self.marks
+
 
 def load_all(db: Db) -> list[Record]:
     return [Record.load(db, model) for (model,) in db.execute("SELECT id FROM models").fetchall()]

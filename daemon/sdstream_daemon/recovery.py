@@ -30,7 +30,9 @@ def lock(path: Path, what: str) -> IO[bytes]:
 
 def take_state_dir(folder: Path) -> IO[bytes]:
     folder.mkdir(parents=True, exist_ok=True)
-    has_database = (folder / store.FILE_NAME).exists()
+    database = folder / store.FILE_NAME
+    # SQLite takes an empty file for a new database, which would disown every snapshot.
+    has_database = database.exists() and database.stat().st_size > 0
     if not has_database and any((folder / snapshots.FOLDER_NAME).glob("*.sdm")):
         raise StartError(
             f"{folder} has snapshots but no {store.FILE_NAME}; restore that file, or move the "

@@ -5,7 +5,7 @@ import itertools
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakValueDictionary
@@ -23,6 +23,8 @@ from sdstream_daemon.snapshots import Snapshots
 from sdstream_daemon.store import Db, Store, scalar
 
 NAMES_IN_ERRORS = 100
+# A write waits this long for the rows that it releases; the rest are learned after its reply.
+RELEASE_SECONDS = 2.0
 
 
 @dataclass
@@ -50,6 +52,7 @@ class Registry:
         self.writers: set[bytes] = set()  # the clients whose receipts need trimming
         self._gates: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._warm: set[str] = set()
+        self._compiling = asyncio.Lock()
 
     def find(self, name: str, sound: bool = True) -> Model:
         model = self.models.get(name)
@@ -93,8 +96,10 @@ class Registry:
 
     async def warm_up(self, kind: str) -> None:
         if kind not in self._warm:
-            await asyncio.to_thread(sdstream.warm_up, kind)
-            self._warm.add(kind)
+            async with self._compiling:  # waiting for numba's lock would use up the threads
+                if kind not in self._warm:
+                    await asyncio.to_thread(sdstream.warm_up, kind)
+                    self._warm.add(kind)
 
     def gate(self, name: str) -> asyncio.Lock:
         """Writes to a model pass through here in the order in which they arrived."""
@@ -164,6 +169,15 @@ class Registry:
             pending = self.commit(None, model, change)
         n_rows: int = await self._apply(model, await pending)
         return n_rows
+
+    async def catch_up(self, name: str) -> None:
+        """Release the rows whose turn has come. Any that are left over fall to the chores."""
+        deadline = time.monotonic() + RELEASE_SECONDS
+        with suppress(errors.DaemonError):  # the write that led here has succeeded
+            while (model := self.models.get(name)) and not model.due:
+                await self.advance(model)
+                if time.monotonic() > deadline:
+                    break
 
     async def replay(self, model: Model, last: int) -> None:
         """Learn the log up to position `last`, or up to a pause. The caller holds the turn."""

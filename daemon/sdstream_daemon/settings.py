@@ -46,6 +46,7 @@ class Settings:
     state_dir: Path
     socket_mode: int
     kind: str
+    all_kinds: bool
     seed: int
     max_models: int
     snapshot_every: float

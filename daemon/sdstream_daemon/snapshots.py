@@ -47,6 +47,12 @@ class Image(NamedTuple):
         packed = zlib.compress(wire.encode(scores.state()), 1)
         return cls(estimator.to_bytes(), packed, estimator.rows_learned, time.time())
 
+    @classmethod
+    async def of_model(cls, model: Model) -> "Image":
+        """The caller holds the turn. The scores are copied, as `stats` may use them meanwhile."""
+        scores = Scoreboard.from_state(model.scores.state())
+        return await asyncio.to_thread(cls.of, model.estimator, scores)
+
 
 def listing(db: Db, model: int) -> list[Snapshot]:
     query = f"SELECT {', '.join(Snapshot._fields)} FROM snapshots WHERE model = ? ORDER BY id"
@@ -57,15 +63,6 @@ def insert(db: Db, model: int, position: int, image: Image, file: str, pinned: b
     row = model, position, image.time, image.rows_learned, len(image.data), pinned, file
     query = "INSERT INTO snapshots VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)"
     return db.execute(query, (*row, image.scores)).lastrowid or 0
-
-
-def delete(db: Db, unwanted: Iterable[Snapshot]) -> list[str]:
-    """Returns their files, to be removed once this is committed."""
-    files = []
-    for snapshot in unwanted:
-        db.execute("DELETE FROM snapshots WHERE id = ?", (snapshot.id,))
-        files.append(snapshot.file)
-    return files
 
 
 def outdated(snapshots: list[Snapshot], base: int, oldest: float) -> list[Snapshot]:
@@ -94,9 +91,7 @@ class Snapshots:
     async def take(self, model: Model, pinned: bool = False) -> int:
         """Save the model, and drop the log up to its previous snapshot. Returns the number."""
         async with model.turn:
-            # The scoreboard is copied here because `stats` may use it meanwhile.
-            scores = Scoreboard.from_state(model.scores.state())
-            image = await asyncio.to_thread(Image.of, model.estimator, scores)
+            image = await Image.of_model(model)
             lineage, position = model.lineage, model.position
             model.mark_saved()
 
@@ -109,7 +104,7 @@ class Snapshots:
             return number, self.prune(db, record)
 
         async with self.lock:
-            if model.lineage != lineage:  # dropped or replaced meanwhile
+            if not lineage or model.lineage != lineage:  # dropped or replaced meanwhile
                 return model.snapshot
             unwanted = []
             try:
@@ -124,10 +119,15 @@ class Snapshots:
             return model.snapshot
 
     def prune(self, db: Db, record: Record) -> list[str]:
-        """Save a record whose base has moved, and delete what that makes needless."""
+        """Save a record whose base has moved, and delete what that makes needless.
+
+        Returns the files to remove once this is committed.
+        """
         record.save(db)
         records.trim_log(db, record)
-        return delete(db, outdated(listing(db, record.id), record.base, time.time() - self._keep))
+        unwanted = outdated(listing(db, record.id), record.base, time.time() - self._keep)
+        db.executemany("DELETE FROM snapshots WHERE id = ?", [(old.id,) for old in unwanted])
+        return [old.file for old in unwanted]
 
     async def write(self, model: int, image: Image) -> str:
         file = f"{model}-{time.time_ns()}.sdm"

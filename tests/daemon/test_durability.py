@@ -20,6 +20,8 @@ from sdstream_daemon.lessons import Lesson
 from sdstream_daemon.model import Model
 from sdstream_daemon.records import Record
 from sdstream_daemon.settings import Policy
+from sdstream_daemon.snapshots import Snapshots
+from sdstream_daemon.store import Store
 from tests.daemons import START_SECONDS, Daemon, Plain, eventually
 
 X, Y = stream(3000)
@@ -203,6 +205,26 @@ def test_a_damaged_log_is_noticed_and_a_newer_state_is_left_alone(tmp_path):
             daemon.start()
 
 
+def test_an_emptied_database_does_not_cost_the_snapshots(tmp_path):
+    with Daemon(tmp_path) as daemon, Client(daemon.endpoint) as client:
+        client.learn_one(ROW, 1)
+        assert daemon.stop() == 0
+        (daemon.state_dir / "state.db").write_bytes(b"")
+        with pytest.raises(RuntimeError, match="has snapshots but no"):
+            daemon.start()
+        assert sdstream.load(*snapshot_files(daemon)).rows_learned == 1
+
+
+def test_a_model_dropped_while_its_snapshot_is_due_is_passed_over(tmp_path):
+    async def take():
+        with closing(Store(tmp_path)) as store:
+            model = Model(Record(1, "m", "sd", {}, Policy()), sdstream.SDClassifier(), stored=True)
+            model.lineage = ""  # as `drop` leaves it
+            return await Snapshots(tmp_path, store, 1).take(model)
+
+    assert asyncio.run(take()) == 0
+
+
 def test_a_lesson_on_which_the_model_fails_is_skipped_and_its_values_not_logged(caplog):
     class Failing(sdstream.SDClassifier):
         def learn_batch(self, batch, *args):
@@ -217,7 +239,7 @@ def test_a_lesson_on_which_the_model_fails_is_skipped_and_its_values_not_logged(
 
 
 def test_every_kind_of_model_comes_back_from_a_snapshot_and_the_log(tmp_path):
-    with Daemon(tmp_path) as daemon, Client(daemon.endpoint, timeout=START_SECONDS) as client:
+    with Daemon(tmp_path, "--all-kinds") as daemon, Client(daemon.endpoint) as client:
         for kind in sdstream.KINDS:
             model = client.for_model(kind)
             model.create_model(kind)

@@ -120,6 +120,53 @@ def test_after_a_bad_label_file_a_rollback_lets_the_rows_be_labelled_again(clien
     assert equals_twin(client, Y)
 
 
+def test_a_rollback_does_not_let_go_of_the_positives_that_were_held(client):
+    client.learn_many([ROW, ROW], [0, 1])
+    client.predict_many(X, ids=range(600))
+    positives = np.flatnonzero(Y[1:]) + 1
+    client.label_many(positives, Y[positives])
+    client.rollback(client.snapshot())
+    client.resume()  # which waits for any release
+    stats = client.stats()
+    assert (stats["rows_learned"], stats["rows_held"]) == (2, len(positives))
+    assert "the labels of 0 are behind" in stats["held_reason"]
+
+
+def test_a_class_that_comes_through_learn_does_not_let_go_of_held_positives(client):
+    client.predict_many(X, ids=range(600))
+    client.label_many(range(1, 600), [1] * 599)
+    client.learn_one(ROW, 0)
+    client.resume()
+    assert learned(client) == 1
+
+
+def test_a_rollback_reaches_the_bad_labels_that_were_still_held_at_the_pause(client):
+    client.predict_many(X, ids=range(600))
+    good = client.snapshot()
+    client.label_many(range(1, 600), ["wrong"] * 599)
+    client.pause()
+    client.label(0, Y[0])  # the row that all the others waited for
+    assert "paused" in client.stats()["held_reason"]
+    client.rollback(good)
+    assert set(client.label_many(range(1, 600), Y[1:])) == {"ok"}
+    client.resume()
+    assert equals_twin(client, Y)
+
+
+@pytest.mark.parametrize("default_label", [None, 0])
+def test_rows_whose_time_is_up_can_be_labelled_again_after_a_rollback(client, default_label):
+    client.predict_many(X, ids=range(600))
+    good = client.snapshot()
+    client.label_many(range(600), 1 - Y)
+    client.pause()
+    client.configure(label_after=0.001, default_label=default_label)
+    client.rollback(good)
+    assert client.label_many(range(300), Y[:300]) == ["ok"] * 300
+    assert client.label_many(range(300, 600), Y[300:]) == ["ok"] * 300
+    client.resume()
+    assert equals_twin(client, Y)
+
+
 @pytest.mark.parametrize("schedule", [(1, 1, 7), (1, 12, 7)])
 def test_labels_grouped_by_class_score_like_labels_in_order(client, schedule):
     X, _ = stream(24_000)

@@ -1,17 +1,22 @@
 """Many named models, managed and watched while the daemon serves."""
 
+import asyncio
 import re
+import threading
 import urllib.request
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import sdstream
 from benchmarks.daemon import crowd, growth
 from benchmarks.daemon.common import MB, stream
-from sdstream_client import errors
-from tests.daemons import Daemon
+from sdstream_client import Client, errors, link
+from sdstream_daemon.registry import Registry
+from tests.daemons import Daemon, Refused
 
 X, Y = stream(1200)
 
@@ -44,6 +49,28 @@ def test_a_model_has_its_own_kind_and_settings_and_can_be_dropped(client):
     assert client.model not in [model["name"] for model in client.models()]
     client.learn_one({"a": 1}, "again")
     assert client.stats()["classes"] == ["again"]
+
+
+def test_a_client_waits_out_a_create_that_takes_as_long_as_a_compile(shared, client, monkeypatch):
+    process = psutil.Process(shared.pid)
+    with Client(shared.endpoint, client.model) as hasty:
+        hasty.hello()
+        monkeypatch.setattr(link, "TIMEOUT", 0.1)
+        process.suspend()
+        threading.Timer(0.6, process.resume).start()
+        hasty.create_model("knn")
+    assert client.stats()["kind"] == "knn"
+
+
+def test_many_creates_of_a_new_kind_take_one_thread_to_compile_it(tmp_path, monkeypatch):
+    async def warm_up_together():
+        registry = Registry(SimpleNamespace(state_dir=tmp_path, keep_snapshots=1), store=None)
+        await asyncio.gather(*(registry.warm_up("knn") for _ in range(50)))
+
+    compiled = []
+    monkeypatch.setattr(sdstream, "warm_up", compiled.append)
+    asyncio.run(warm_up_together())
+    assert compiled == ["knn"]
 
 
 def test_a_name_is_never_used_as_a_path(shared, client):
@@ -81,6 +108,42 @@ def test_writes_during_a_pause_outlast_a_rollback_unless_discarded(client, disca
     client.resume(discard=discard)
     client.learn_many(X[900:], Y[900:])
     assert same(client, twin_of(slice(300), slice(900 if discard else 600, None)))
+
+
+@pytest.mark.parametrize("slip", ["rollback", "import"])
+def test_a_rollback_or_an_import_made_by_mistake_can_be_undone(client, slip):
+    client.learn_many(X[:300], Y[:300])
+    first = client.snapshot()
+    client.learn_many(X[300:600], Y[300:600])
+    client.snapshot()
+    client.learn_many(X[600:], Y[600:])
+    if slip == "rollback":
+        client.rollback(first)
+    else:
+        client.import_model(twin_of(slice(300)).to_bytes(), replace=True)
+    kept = {snapshot["rows_learned"]: snapshot["snapshot"] for snapshot in client.snapshots()}
+    assert kept.keys() == {300, 600, 1200}
+    client.rollback(kept[1200])
+    assert same(client, twin_of(slice(None)))
+
+
+def test_a_snapshot_is_not_overtaken_by_a_write_sent_after_it(call):
+    for op in ("learn", "snapshot", "learn"):
+        call.send(op, x={"a": 1}, y=1)
+    assert all("result" in call.receive() for _ in range(3))
+    assert call("snapshots")["snapshots"][0]["rows_learned"] == 1
+
+
+def test_a_label_that_the_model_would_refuse_is_refused_even_at_weight_zero(call):
+    call("learn", x={"a": 1}, y=1)
+    call("pause")
+    with pytest.raises(Refused, match=r"bad_input.*differ only in type"):
+        call("learn_many", X=[{"a": 1}, {"a": 2}], y=[1, "1"], w=[1, 0])
+    call("learn_many", X=[{"a": 1}, {"a": 2}], y=[1, 2], w=[1, 0])
+    call("learn", x={"a": 3}, y="2")
+    call("resume")
+    stats = call("stats")
+    assert (stats["rows_learned"], stats["rows_skipped"], stats["classes"]) == (3, 0, [1, "2"])
 
 
 def test_stats_score_each_row_before_it_is_learned(client):

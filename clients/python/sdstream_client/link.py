@@ -38,6 +38,9 @@ TICK = 0.05
 PAUSE = 0.002
 TIMEOUT = 30.0
 FIRST_TIMEOUT = 3.0
+# These may have to compile a kind of model, copy a whole state or learn a whole backlog.
+LONG_TIMEOUT = 3600.0
+LONG_OPERATIONS = {"create", "import", "backup", "resume", "rollback", "release", "drop"}
 
 _KEY_LENGTH = 40
 _REJECTED = zmq.EVENT_HANDSHAKE_FAILED_AUTH
@@ -81,9 +84,9 @@ class Access:
             zmq.CURVE_SERVERKEY: _read_keys(self.server_key)[0],
         }
 
-    def patience(self, found: bool) -> float:
+    def patience(self, found: bool, long: bool = False) -> float:
         """A restart is worth waiting for; a daemon that was never there most likely is not."""
-        return self.timeout or (TIMEOUT if found else FIRST_TIMEOUT)
+        return self.timeout or (LONG_TIMEOUT if long else TIMEOUT if found else FIRST_TIMEOUT)
 
 
 def _read_keys(path: File) -> tuple[bytes, bytes | None]:
@@ -122,6 +125,7 @@ class Link:
         self.haste: float | None = None
         self._connected: bool | None = None  # False once a connection has broken
         self._failed_handshakes = 0
+        self._long = False  # whether the latest request is one of the LONG_OPERATIONS
         self._open()
 
     def _open(self) -> None:
@@ -173,6 +177,7 @@ class Link:
         """Queue a request, and return its number."""
         if writes:
             message["client"] = self.client
+        self._long = message["op"] in LONG_OPERATIONS
         message["v"] = wire.VERSION
         message["seq"] = self.seq = seq = self.seq + 1
         data = wire.encode(message)
@@ -254,7 +259,7 @@ class Link:
     def _check_patience(self, waited: float) -> None:
         found = self._connected or self.endpoint in self.access.answered
         if self.haste is None:
-            if waited < self.access.patience(found):
+            if waited < self.access.patience(found, self._long and bool(self._connected)):
                 return
         elif waited < self.haste and self._connected is not False:
             return

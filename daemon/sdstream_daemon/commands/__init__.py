@@ -52,7 +52,7 @@ def command_table(meter: Meter, transfers: Transfers) -> dict[str, Command]:
         "drop": write(_alone(admin.drop)),
         "pause": write(_alone(admin.pause)),
         "resume": write(admin.resume),
-        "snapshot": write(_once(admin.snapshot)),
+        "snapshot": write(_in_order(admin.snapshot)),
         "snapshots": read(admin.list_snapshots),
         "rollback": write(_alone(admin.rollback)),
         "export": read(export),
@@ -69,6 +69,14 @@ def _once(handler: Coroutine) -> Coroutine:
     async def run(registry: Registry, request: Request) -> Any:
         result = await registry.store.run(lambda db: receipts.earlier_result(db, request))
         return await handler(registry, request) if result is None else result
+
+    return run
+
+
+def _in_order(handler: Coroutine) -> Coroutine:
+    async def run(registry: Registry, request: Request) -> Any:
+        async with registry.gate(request.model):
+            return await _once(handler)(registry, request)
 
     return run
 

@@ -53,9 +53,10 @@ async def create(registry: Registry, request: Request) -> wire.Message:
     kind = wire.field(request.fields, "kind", str, None)
     settings = wire.field(request.fields, "settings", dict, {})
     check_free(registry, request.model)
-    model = registry.draft(request.model, Policy.read(request.fields), kind, settings)
-    await registry.warm_up(model.estimator.kind)
-    await edit(registry, request, model)
+    policy = Policy.read(request.fields)
+    # First, because making a model can call kernels, and those must not compile on the loop.
+    await registry.warm_up(kind or registry.settings.kind)
+    await edit(registry, request, registry.draft(request.model, policy, kind, settings))
     return {}
 
 
@@ -123,15 +124,15 @@ async def resume(registry: Registry, request: Request) -> wire.Message:
         except errors.DaemonError as error:
             model.damage = str(error)
             raise
+    await registry.catch_up(model.name)
     return {}
 
 
 async def snapshot(registry: Registry, request: Request) -> wire.Message:
-    async with registry.gate(request.model):
-        model = registry.find(request.model)
-        await edit(registry, None, model)
-        result = {"snapshot": await registry.snapshots.take(model, pinned=True)}
-        await edit(registry, request, model, result=result)
+    model = registry.find(request.model)
+    await edit(registry, None, model)  # stores a draft, and lets earlier writes go first
+    result = {"snapshot": await registry.snapshots.take(model, pinned=True)}
+    await edit(registry, request, model, result=result)
     return result
 
 
@@ -173,12 +174,16 @@ async def install(
 ) -> None:
     """Put another estimator in a model's place. Its waiting rows and its policy stay.
 
-    The log cannot lead to the new state, so a writer saves that twice: one damaged file must
-    lose nothing.
+    A writer keeps the outgoing state as a snapshot, so that a slip can be undone. The log cannot
+    lead to the new state, so it saves that twice: one damaged file must lose nothing.
     """
     await registry.warm_up(estimator.kind)
     image = await asyncio.to_thread(Image.of, estimator, scores)
     shelf, is_writer = registry.snapshots, not registry.settings.follow
+    images = [(image, True), (image, False)] if is_writer else [(image, False)]  # and if pinned
+    n_copies = len(images)
+    if is_writer and not (model.draft or model.damage):
+        images.insert(0, (await Image.of_model(model), True))
     written: list[str] = []
     unwanted: list[str] = []
     position = newest = 0
@@ -187,22 +192,20 @@ async def install(
         nonlocal unwanted, position, newest
         last = records.last_position(db, model.id)
         position, until = record.pause or (last, math.inf)
-        undone = []
         if source:
             events.forget(db, record, (source.position, position), (source.time, until))
-            undone = [s for s in snapshots.listing(db, model.id) if s.id > source.id]
         _rebuild_classes(db, record, estimator, backlog=last > position)
         numbers = [
-            snapshots.insert(db, model.id, position, image, file, is_writer and not i)
-            for i, file in enumerate(written)
+            snapshots.insert(db, model.id, position, saved, file, pinned)
+            for (saved, pinned), file in zip(images, written, strict=True)
         ]
-        record.base, record.floor, newest = numbers[0], position, numbers[-1]
-        unwanted = snapshots.delete(db, undone) + shelf.prune(db, record)
+        record.base, record.floor, newest = numbers[-n_copies], position, numbers[-1]
+        unwanted = shelf.prune(db, record)
 
     async with shelf.lock:
         try:
-            for _ in range(2 if is_writer else 1):
-                written.append(await shelf.write(model.id, image))
+            for saved, _ in images:
+                written.append(await shelf.write(model.id, saved))
             await edit(registry, request, model, change)
         except Exception:
             await shelf.remove(written)

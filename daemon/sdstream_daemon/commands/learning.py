@@ -8,7 +8,7 @@ import numpy as np
 
 from sdstream.batches import Batch, Table
 from sdstream.errors import InputError
-from sdstream.rows import Label, read_label, read_row, read_weight
+from sdstream.rows import Label, check_classes, read_label, read_row, read_weight
 from sdstream_client import errors, wire
 from sdstream_daemon import events, order, records
 from sdstream_daemon.lessons import Lesson
@@ -20,8 +20,6 @@ from sdstream_daemon.store import Db
 
 ROWS_PER_BREATH = 128
 MAX_TOP = 1000
-# A label waits this long for the rows that it releases; the rest are learned after its reply.
-RELEASE_SECONDS = 2.0
 
 _LABEL_ERRORS = {
     errors.UnknownIdError.code: "no prediction was made with the id {!r}",
@@ -118,13 +116,14 @@ async def learn(registry: Registry, request: Request) -> Any:
     result = None if lesson.asked_by else {"rows": len(lesson.batch)}
 
     async def prepare(model: Model) -> Change:
-        labels = lesson.classes()
+        labels = lesson.named()
         known = set(model.estimator.classes).issuperset(labels)
 
         def change(db: Db) -> Commit:
             if not known:
                 record = Record.load(db, model.id)
-                record.claim(labels)
+                check_classes(list(dict.fromkeys([*record.classes, *labels])))
+                record.claim(lesson.taught())
                 record.save(db)
             position = records.append(db, model.id, request.data)
             return Commit(result, [(position, request.data)], parsed=lesson)
@@ -172,14 +171,7 @@ async def _label(
         return change
 
     answer = await registry.write(request, prepare, create=False)
-    deadline = time.monotonic() + RELEASE_SECONDS
-    try:
-        while (model := registry.models.get(request.model)) and not model.due:
-            if time.monotonic() > deadline:
-                break
-            await registry.advance(model)
-    except errors.DaemonError:
-        pass  # the labels are safe, and housekeeping will release their rows
+    await registry.catch_up(request.model)
     return answer
 
 

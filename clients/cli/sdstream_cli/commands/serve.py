@@ -94,6 +94,7 @@ DURATION: dict[str, Any] = {"type": _duration, "metavar": "DURATION"}
 @_option("--kind", "The kind of models made by their first write.", default="sd", metavar="KIND")
 @_option("--seed", "Their seed.", type=click.IntRange(0), default=DEFAULT_SEED, metavar="N")
 @_option("--set", "A setting of theirs, such as size=small.", multiple=True, metavar="NAME=VALUE")
+@_option("--all-kinds", "Compile every kind of model before serving.", is_flag=True)
 @_option("--retention", "How long their rows wait for a label.", default="120d", **DURATION)
 @_option("--label-after", "Learn each of their rows at this age.", **DURATION)
 @_option("--default-label", "The label of a row that has none by then.", metavar="LABEL")
