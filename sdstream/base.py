@@ -151,8 +151,7 @@ class Estimator(base.Classifier):
                 if not w:
                     return
                 number = self._meet(row, label)
-                columns.row.fill(np.nan)
-                columns.fill(row, columns.row[0], remember=True)
+                columns.fill_row(row, remember=True)
             elif not w:
                 return
             if w != 1.0 or self._weights.history is not None:
@@ -186,9 +185,7 @@ class Estimator(base.Classifier):
         """Put a row that is not being learned in `self._columns.row`."""
         columns = self._columns
         if not columns.fill_quickly(x):
-            row = read_row(x)
-            columns.row.fill(np.nan)
-            columns.fill(row, columns.row[0])
+            columns.fill_row(read_row(x))
 
     # Many rows
 

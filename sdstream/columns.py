@@ -55,14 +55,25 @@ class Columns:
             return False
         try:
             values = self._pick(x)
+            # Usually a row is predicted and then learned.
+            if id(x) == self._last_id and values == self._last_values:
+                return True
+            self._last_id, self._last_values = 0, values
             if not _PLAIN.issuperset(map(type, values)):
                 if not _WORDS.issuperset(map(type, values)):
                     return False
                 values = tuple(map(self.words.get, values, values))
             self._pack(self._bytes, 0, *values)
-        except (KeyError, struct.error):
+        except (KeyError, struct.error, TypeError, ValueError):  # the last two: odd values' `==`
             return False
+        self._last_id = id(x)
         return True
+
+    def fill_row(self, row: Row, remember: bool = False) -> None:
+        """Write any row into `self.row`."""
+        self._last_id = 0
+        self.row.fill(np.nan)
+        self.fill(row, self.row[0], remember)
 
     def fill(self, row: Row, out: Floats, remember: bool = False) -> None:
         """Write `row` into `out`, which holds NaNs. Only learning may `remember`."""
@@ -212,6 +223,7 @@ class Columns:
     def _rebuild(self) -> None:
         names = self.names
         self.row: Floats = np.full((1, self.width), np.nan)
+        self._last_id, self._last_values = 0, tuple[Any, ...]()
         self._bytes = self.row.reshape(-1).view(np.uint8).data
         self._pack = struct.Struct(f"{len(names)}d").pack_into
         self._pick: Callable[[Any], tuple[Any, ...]] = (

@@ -17,7 +17,7 @@ from benchmarks.library.streams import row_by_row, timed
 from benchmarks.pages import markdown_table
 
 ROWS = 10_000
-SINGLE_ROWS = 500
+NEW_ROWS = 1_024
 
 
 def numbers(n: int, width: int, n_classes: int) -> tuple[Any, np.ndarray]:
@@ -51,19 +51,18 @@ SHAPES = {
 
 def costs(kind: str, X: Any, y: np.ndarray) -> dict[str, float]:
     """Microseconds a row, or for the last three milliseconds a call, after `ROWS` rows."""
-    model, few = sdstream.create(kind, seed=1), X[:SINGLE_ROWS]
-    rows, labels = few if isinstance(X, list) else few.to_dict("records"), y[:SINGLE_ROWS].tolist()
-    found = {
-        "`learn_many`": timed(model.learn_many, X, y)[0] / len(y) * 1e6,
-        "`predict_many`": timed(model.predict_many, X[:2_000])[0] / 2_000 * 1e6,
-        "row by row": timed(row_by_row, model, rows, labels)[0] / SINGLE_ROWS * 1e6,
+    model, few = sdstream.create(kind, seed=1), X[ROWS:]
+    rows, labels = few if isinstance(X, list) else few.to_dict("records"), y[ROWS:].tolist()
+    found = {"`learn_many`": timed(model.learn_many, X[:ROWS], y[:ROWS])[0] / ROWS * 1e6}
+    saved = model.to_bytes()
+    found |= {
+        "`predict_many`": timed(model.predict_many, few)[0] / NEW_ROWS * 1e6,
+        "row by row": timed(row_by_row, model, rows, labels)[0] / NEW_ROWS * 1e6,
     }
     if kind == "sd":
         if not isinstance(next(iter(rows[0].values())), str):
-            pipeline = preprocessing.MaxAbsScaler() | sdstream.loads(model.to_bytes())
-            found["behind a scaler"] = (
-                timed(row_by_row, pipeline, rows, labels)[0] / SINGLE_ROWS * 1e6
-            )
+            pipeline = preprocessing.MaxAbsScaler() | sdstream.loads(saved)
+            found["behind a scaler"] = timed(row_by_row, pipeline, rows, labels)[0] / NEW_ROWS * 1e6
         found["`explain_one`, ms"] = timed(model.explain_one, rows[0])[0] * 1e3
         found["`to_bytes`, ms"] = timed(model.to_bytes)[0] * 1e3
         found["`loads`, ms"] = timed(sdstream.loads, model.to_bytes())[0] * 1e3
@@ -71,7 +70,7 @@ def costs(kind: str, X: Any, y: np.ndarray) -> dict[str, float]:
 
 
 def report(_: Path) -> str:
-    streams, lines = [make(ROWS) for make in SHAPES.values()], []
+    streams, lines = [make(ROWS + NEW_ROWS) for make in SHAPES.values()], []
     for kind in (kind for kind in sdstream.KINDS if kind != "registered-nn"):
         found = [costs(kind, *stream) for stream in streams]
         for what in found[0]:

@@ -205,14 +205,27 @@ def square_roots(typer: Any, vector: Any) -> Any:
     return vector(vector), _lowering(lambda builder, kind, v: _call(builder, "sqrt", kind, v))
 
 
+def _mask(builder: Any, bits: Any, lanes: int) -> Any:
+    wanted = builder.trunc(bits, ir.IntType(lanes))
+    return builder.bitcast(wanted, ir.VectorType(ir.IntType(1), lanes))
+
+
+@intrinsic
+def only(typer: Any, vector: Any, bits: Any) -> Any:
+    """The lanes whose bits are set, and zeros in the others."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.select(_mask(builder, values[1], vector.lanes), values[0], vector.llvm(None))
+
+    return vector(vector, types.uint64), lower
+
+
 @intrinsic
 def compress(typer: Any, vector: Any, bits: Any) -> Any:
     """The lanes whose bits are set, moved to the front."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        wanted = builder.trunc(values[1], ir.IntType(vector.lanes))
-        mask = builder.bitcast(wanted, ir.VectorType(ir.IntType(1), vector.lanes))
-        rest = vector.llvm(ir.Undefined)
+        mask, rest = _mask(builder, values[1], vector.lanes), vector.llvm(ir.Undefined)
         return _call(builder, "experimental.vector.compress", vector, values[0], mask, rest)
 
     return vector(vector, types.uint64), lower

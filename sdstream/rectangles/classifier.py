@@ -126,7 +126,7 @@ class SDClassifier(Estimator):
         if model.job.status[0] == IDLE:
             size = SIZES[self.size]
             layout.lay_out(model, size, self._columns.width, model.n_classes, [])
-            learner.post(model.address)
+            learner.next_round(model.address, True)
             model.wants_worker = (
                 self.background and model.ring.rows >= 512 and workers.n_threads() > 0
             )
@@ -136,7 +136,7 @@ class SDClassifier(Estimator):
     def _settle(self) -> None:
         """Install the job in flight early, so that the arrays may be laid out anew."""
         workers.finish_here(work, self._learner.job)
-        learner.install(self._learner.address)
+        learner.next_round(self._learner.address, False)
 
     def _predict(self, cells: Floats, out: Floats) -> None:
         model = self._learner

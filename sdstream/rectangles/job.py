@@ -8,7 +8,7 @@ import numpy as np
 
 from sdstream.native.floats import LANES, softmax
 from sdstream.native.jit import inline, kernel, tight
-from sdstream.native.rng import below, uniform
+from sdstream.native.rng import below, bits, uniform
 from sdstream.native.state import F4, I8, U2, U8, F4x2, Float, State, U8x3, opened
 from sdstream.native.threads import exchange
 from sdstream.native.vectors import load, store, where_less
@@ -92,11 +92,11 @@ def _youth(job: Job) -> float:
 
 
 @inline
-def _draw_row(job: Job, n_last: int, odds: float) -> int:
-    """With the given odds one of the last rows, and else any."""
-    held = job.end - job.oldest
-    span = min(n_last, held) if uniform(job.rng) < odds else held
-    return job.end - 1 - below(job.rng, span)
+def _draw_row(job: Job, luck: np.uint64, n_last: int, odds: float) -> int:
+    """With the given odds one of the last rows, and else any. It uses the top 48 bits of `luck`."""
+    held, coin = job.end - job.oldest, np.int64(luck >> np.uint64(16)) & 0xFFFF
+    span = held - (coin < odds * 0x10000) * max(held - n_last, 0)
+    return int(job.end - 1 - (np.int64(luck >> np.uint64(32)) * span >> 32))
 
 
 @tight
@@ -109,9 +109,13 @@ def _draw_sample(job: Job) -> None:
         for i in range(64 * word, 64 * word + n):
             row = job.oldest + i
             for _ in range(9 if held > size else 0):
-                row = _draw_row(job, RECENT_ROWS, 0.5 * job.unrest)
+                luck = bits(job.rng)
+                row = _draw_row(job, luck, RECENT_ROWS, 0.5 * job.unrest)
                 slot = slot_of(ring, row)
-                if uniform(job.rng) < (2 * ring.misses[slot] + 0.1) * ring.weights[slot]:
+                if (
+                    np.int64(luck) & 0xFFFF
+                    < (2 * ring.misses[slot] + 0.1) * ring.weights[slot] * 0x10000
+                ):
                     break
             put_row(sample, i, ring, row)
         index_word(sample, job.bins, word, n)
@@ -203,7 +207,9 @@ def _rehearse(job: Job) -> None:
     turns = 1 + int(job.rehearsals * (1 + 4 * _youth(job) + 1.5 * (1 - job.unrest)))
     for new_row in range(max(job.start, job.oldest), job.end):
         for turn in range(turns):
-            slot = slot_of(ring, _draw_row(job, 256, 0.2 * job.unrest) if turn else new_row)
+            slot = slot_of(
+                ring, _draw_row(job, bits(job.rng), 256, 0.2 * job.unrest) if turn else new_row
+            )
             find_cover(job.bins, index, ring.bins, int(np.int64(slot)), cover)
             sum_cover(job.settled, cover, sums)
             softmax(sums, 0, n, step)

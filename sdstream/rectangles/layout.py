@@ -100,7 +100,7 @@ def _choose_columns(model: Learner, width: int, cleared: list[int]) -> I4:
 def resize_tables(model: Learner, n_slots: int, n: int) -> None:
     job, before = model.job, model.n_classes
     if (n_slots, n) != (len(job.born), before):
-        votes = aligned((n_slots, table_width(3 * n + 1)), np.float32)
+        votes = aligned((n_slots, table_width(max(3 * n + 1, LANES))), np.float32)
         settled = aligned((n_slots, table_width(n + 2)), np.float32)
         if old_slots := len(job.born):
             for old_start, start in (0, 0), (before, n), (2 * before + 1, 2 * n + 1):

@@ -7,7 +7,17 @@ from sdstream.native.floats import LANES, leading, log, softmax
 from sdstream.native.jit import inline, kernel, tight
 from sdstream.native.state import F4, F8, I4, F4x2, F8x2, Float, I4x2, State, U1x2, opened
 from sdstream.native.threads import exchange
-from sdstream.native.vectors import largest, less, load, store, total, zeros
+from sdstream.native.vectors import (
+    largest,
+    less,
+    load,
+    maximum,
+    positions,
+    store,
+    total,
+    where_less,
+    zeros,
+)
 from sdstream.rectangles.bins import Bins, bin_row
 from sdstream.rectangles.change import Watch, has_changed, unrest
 from sdstream.rectangles.handover import DONE, IDLE, POSTED
@@ -106,7 +116,7 @@ def read(model: Learner, reading: Reading, cells: F8x2, i: int) -> None:
     combine(model.mix, scores, stride)
     if len(model.window.tiles) and _is_close(scores, N_VOTES * stride, n, reading.margin):
         neighbour_votes(
-            model.window, model.bins, model.ring, reading.row, reading.search, scores, stride
+            model.window, model.bins, model.ring, reading.row, reading.search, scores, n
         )
         combine(model.mix, scores, stride)
     softmax(scores, N_VOTES * stride, n, reading.p)
@@ -160,11 +170,8 @@ def learn(address: int, cells: F8x2, classes: I4, weights: F8, out: F8x2) -> int
         _update(model, classes[i], np.float32(weights[i]))
         if ring.rows >= model.round_end:
             finish(model.job)
-            _install(model)
-            if ring.rows >= model.next_recut:
-                return -(i + 1)
-            _post(model)
-            if model.wants_worker and not model.job.has_worker:
+            _next_round(model, ring.rows < model.next_recut)
+            if ring.rows >= model.next_recut or (model.wants_worker and not model.job.has_worker):
                 return -(i + 1)
     return len(cells)
 
@@ -213,36 +220,55 @@ def _update(model: Learner, y: int, weight: Float) -> None:
 
 
 @tight
-def _install(model: Learner) -> None:
-    """Fade the counts and the recent corrections, and take over the job's result."""
+def _next_round(model: Learner, is_posted: bool) -> None:
+    """Take over the finished job's result, if there is one, and perhaps post the next job."""
     job, votes, n = model.job, model.votes, model.n_classes
-    if not exchange(job.status, DONE, IDLE):
-        return
-    job.live = 1 - job.live
-    rows, model.faded = model.ring.rows - model.faded, model.ring.rows
-    lasting, fresh = np.float32(COUNT_FADE**rows), np.float32(RECENT_FADE**rows)
-    if job.began != model.watch.began:
-        lasting = np.float32(0.05)
-        _start_over(model)
-    for k in range(job.n_new):
-        slot = job.new_slots[k]
-        model.count_gains[slot] = 1
-        for c in range(n):
-            votes[slot, c], votes[slot, n + c] = job.new_counts[k, c], 0
-    for slot in range(job.n_live):
-        row, settled = votes[slot], job.settled[slot]
-        count = np.float32(0)
-        for c in range(n):
-            count += row[c]
-        unscale = lasting / model.count_gains[slot]
-        inverse = np.float32(1) / (count * unscale + np.float32(2))
-        model.count_gains[slot] = inverse * inverse
-        model.gains[slot] = row[2 * n] = np.sqrt(inverse)
-        for c in range(n):
-            row[c] = _faded(row[c], unscale * inverse * inverse)
-            row[n + c] = _faded(row[n + c], fresh)
-            row[2 * n + 1 + c] = settled[c]
-    model.reading.is_current = 0
+    n_live, is_installed = job.n_live, exchange(job.status, DONE, IDLE)
+    is_new = is_installed and job.began != model.watch.began
+    if is_installed:
+        job.live, model.reading.is_current = 1 - job.live, 0
+        if is_new:
+            _start_over(model)
+        for k in range(job.n_new):
+            slot = job.new_slots[k]
+            model.count_gains[slot] = 1
+            for c in range(n):
+                votes[slot, c], votes[slot, n + c] = job.new_counts[k, c], 0
+        _copy_settled(job.settled, votes, n_live, n)
+    if is_posted:  # as early as can be, since the worker is waiting
+        _post(model)
+    if is_installed:
+        rows, model.faded = model.ring.rows - model.faded, model.ring.rows
+        _fade(model, n_live, 0.05 if is_new else COUNT_FADE**rows, RECENT_FADE**rows)
+
+
+@inline
+def _copy_settled(settled: F4x2, votes: F4x2, n_live: int, n: int) -> None:
+    for slot in range(n_live):
+        source, target = slot * settled.shape[1], slot * votes.shape[1] + 2 * n + 1
+        for c in range(0, n - 1, 2):
+            store(votes, target + c, load(settled, source + c, 2))
+        store(votes, target + n - 1, load(settled, source + n - 1, 1))
+
+
+@inline
+def _fade(model: Learner, n_live: int, lasting: float, fresh: float) -> None:
+    """Fade the counts and the recent corrections, and bring the gains up to date."""
+    votes, gains, count_gains, n = model.votes, model.gains, model.count_gains, model.n_classes
+    for slot in range(n_live):
+        here, counted = slot * votes.shape[1], zeros(np.float32, 4)
+        for c in range(0, n, 4):
+            counted += where_less(positions(np.float32, 4), n - c, load(votes, here + c, 4), 0.0)
+        unscale = np.float32(lasting) / count_gains[slot]
+        inverse = np.float32(1) / (total(counted) * unscale + np.float32(2))
+        gains[slot], count_gains[slot] = np.sqrt(inverse), inverse * inverse
+        for c in range(0, 2 * n, LANES):
+            column, row = positions(np.float32, LANES) + c, load(votes, here + c, LANES)
+            faded = row * where_less(column, n, unscale * inverse * inverse, fresh)
+            # What would become a subnormal number, which is slow, becomes zero.
+            faded = where_less(maximum(faded, 0.0 - faded), 1e-25, 0.0, faded)
+            store(votes, here + c, where_less(column, 2 * n, faded, row))
+        votes[slot, 2 * n] = gains[slot]
 
 
 @inline
@@ -255,12 +281,6 @@ def _start_over(model: Learner) -> None:
         job.errors[slot] = 0
         for c in range(model.n_classes):
             job.settled[slot, c] *= 0.3
-
-
-@inline
-def _faded(value: Float, factor: Float) -> Float:
-    """What would become a subnormal number, which is slow, becomes zero."""
-    return value * factor if np.abs(value) > np.float32(1e-25) else np.float32(0)
 
 
 @tight
@@ -276,10 +296,5 @@ def _post(model: Learner) -> None:
 
 
 @kernel
-def install(address: int) -> None:
-    _install(opened(Learner, address))
-
-
-@kernel
-def post(address: int) -> None:
-    _post(opened(Learner, address))
+def next_round(address: int, is_posted: bool) -> None:
+    _next_round(opened(Learner, address), is_posted)

@@ -10,16 +10,19 @@ import numpy as np
 from sdstream.native.bits import lowest_bit
 from sdstream.native.floats import LANES, exp, log, padded
 from sdstream.native.jit import inline, kernel, tight
-from sdstream.native.state import F4, F8, I1, I4, U1, State, U1x2, U1x3, aligned, opened
+from sdstream.native.state import F4, F8, I1, I4, U1, U4, State, U1x2, U1x3, aligned, opened
 from sdstream.native.vectors import (
     add_byte_products,
     convert,
+    equal,
     less,
     load,
     minimum,
+    only,
     smallest,
     square_roots,
     store,
+    total,
     zeros,
 )
 from sdstream.rectangles.bins import Bins
@@ -29,30 +32,34 @@ from sdstream.rectangles.recut import power_of_two
 from sdstream.rectangles.ring import Ring, slot_of
 
 MOST_FEATURES = 64
-MOST_TILES = 256  # a tile's age shares a 32-bit word with a distance
+MOST_TILES = 256
 TILES = 4, 16, MOST_TILES  # that each vote looks back over
 SHARPNESS = 4, 6, 13
+FLOOR = 0.1  # every class's vote starts from this
 
-_NO_ROW = 1 << 22  # as a length; more than any distance
+# A row's key is half its squared distance, and below that its class, so that the least key
+# names the nearest row's class.
+CLASS_BITS = 10
+_NO_ROW = 1 << 31  # more than any key
 
 
 class Window(State):
     features: I4  # those that distances are measured on
     places: U1  # per line, the bin's coordinate, with 128 in the middle
     tiles: U1x3  # (tile, group of four features, block and feature): 64 consecutive rows each
-    lengths: I4  # per row, half its squared length
+    keys: U4  # per row, its key from the middle
 
 
 class Search(State):
     query: I1  # negated and centred on zero
-    nearest: I4  # per vote and block: half the squared distance, times 256, plus the tile's age
+    nearest: U4  # per vote and block, the least key
     weights: F4
 
 
 def make_search(window: Window) -> Search:
     return Search(
         query=aligned(4 * window.tiles.shape[1], np.int8),
-        nearest=aligned(64 * N_NEIGHBOUR_VOTES, np.int32),
+        nearest=aligned(64 * N_NEIGHBOUR_VOTES, np.uint32),
         weights=aligned(64, np.float32),
     )
 
@@ -79,7 +86,7 @@ def make_window(features: I4, places: U1, bins: Bins, ring: Ring, n_bytes: int) 
         features=features,
         places=places,
         tiles=aligned((n_tiles, padded(len(features), 4) // 4, 256), np.uint8),
-        lengths=aligned(64 * n_tiles, np.int32),
+        keys=aligned(64 * n_tiles, np.uint32),
     )
     _refill(window.address, bins.address, ring.address)
     return window
@@ -88,7 +95,7 @@ def make_window(features: I4, places: U1, bins: Bins, ring: Ring, n_bytes: int) 
 @kernel
 def _refill(window_address: int, bins_address: int, ring_address: int) -> None:
     window, ring = opened(Window, window_address), opened(Ring, ring_address)
-    for row in range(max(ring.rows - len(window.lengths), 0), ring.rows):
+    for row in range(max(ring.rows - len(window.keys), 0), ring.rows):
         remember(window, opened(Bins, bins_address), ring, row)
 
 
@@ -96,7 +103,7 @@ def _refill(window_address: int, bins_address: int, ring_address: int) -> None:
 def remember(window: Window, bins: Bins, ring: Ring, row: int) -> None:
     if not len(window.tiles):
         return
-    here, slot, length = row & (len(window.lengths) - 1), slot_of(ring, row), 1
+    here, slot, length = row & (len(window.keys) - 1), slot_of(ring, row), 1
     tile, features, places = window.tiles[here >> 6], window.features, window.places
     for k in range(len(features)):
         f = np.uint64(features[k])
@@ -104,16 +111,18 @@ def remember(window: Window, bins: Bins, ring: Ring, row: int) -> None:
         tile[np.uint64(k >> 2), np.uint64(4 * (row & 63) + (k & 3))] = place
         length += (place - 128) ** 2
     if row & 63 == 0:
-        store(window.lengths, here, zeros(np.int32, 64) + _NO_ROW)
-    window.lengths[here] = length >> 1
+        store(window.keys, here, zeros(np.uint32, 64) + _NO_ROW)
+    # A light row takes part that much less often.
+    if (row * 0x9E3779B1 & 0xFFFF) < ring.weights[slot] * 0x10000:
+        window.keys[here] = (length >> 1 << CLASS_BITS) + ring.classes[slot]
 
 
 @tight
 def neighbour_votes(
-    window: Window, bins: Bins, ring: Ring, row: U1x2, search: Search, scores: F4, stride: int
+    window: Window, bins: Bins, ring: Ring, row: U1x2, search: Search, scores: F4, n_classes: int
 ) -> None:
-    """Write the votes' scores `stride` apart, from that of the latest rows to that of all."""
-    tiles, lengths, query, features = window.tiles, window.lengths, search.query, window.features
+    """Write a padded row of scores for each vote, from that of the latest rows to that of all."""
+    tiles, keys, query, features = window.tiles, window.keys, search.query, window.features
     length, shift = 1, 0
     for k in range(len(features)):
         f = np.uint64(features[k])
@@ -122,38 +131,45 @@ def neighbour_votes(
 
     newest, n_groups = (ring.rows - 1) >> 6, tiles.shape[1]
     n_tiles = min(len(tiles), newest - (ring.oldest >> 6) + 1)
-    best, age = zeros(np.int32, 64) + (_NO_ROW << 8), 0
+    best, age, start = (
+        zeros(np.uint32, 64) + _NO_ROW,
+        0,
+        zeros(np.uint32, 64) + ((length >> 1) + shift),
+    )
     for vote in range(N_NEIGHBOUR_VOTES):
         while age < min(TILES[vote], n_tiles):
-            tile = (newest - age) & (len(tiles) - 1)
-            distance = load(lengths, 64 * tile, 64)
+            tile, products = (newest - age) & (len(tiles) - 1), start
             for g in range(n_groups):
                 rows = load(tiles, 256 * (tile * n_groups + g), 256)
-                distance = add_byte_products(distance, rows, load(query, 4 * g, 4))
-            best = minimum(best, (distance << 8) + (((length >> 1) + shift << 8) + age))
+                products = add_byte_products(products, rows, load(query, 4 * g, 4))
+            key = load(keys, 64 * tile, 64)
+            best = minimum(best, (key + (products << CLASS_BITS)) | (key & _NO_ROW))
             age += 1
         store(search.nearest, 64 * vote, best)
-    least = np.sqrt(np.float32(smallest(best) >> 8))
+    least = np.sqrt(np.float32(smallest(best) >> CLASS_BITS))
     for vote in range(N_NEIGHBOUR_VOTES):
-        _vote(ring, search, vote, least, scores, stride)
+        _vote(search, vote, least, scores, n_classes)
 
 
 @inline
-def _vote(ring: Ring, search: Search, vote: int, least: float, scores: F4, stride: int) -> None:
+def _vote(search: Search, vote: int, least: float, scores: F4, n_classes: int) -> None:
     """Each block's nearest row votes, less the further it is behind the nearest of all."""
-    start, nearest, weights = vote * stride, search.nearest, search.weights
+    keys, stride = load(search.nearest, 64 * vote, 64), (n_classes + LANES - 1) & -LANES
+    distances = square_roots(convert(keys >> CLASS_BITS, np.float32))
+    weights = exp((least - distances) * (SHARPNESS[vote] / (least + 10)))
+    voters = less(0.02, weights) & less(keys, _NO_ROW)
+    start, classes = vote * stride, keys & ((1 << CLASS_BITS) - 1)
     for c in range(0, stride, LANES):
-        store(scores, start + c, zeros(np.float32, LANES) + 0.1)
-    sharpness = SHARPNESS[vote] / (least + 10)
-    for block in range(0, 64, 16):
-        distance = square_roots(convert(load(nearest, 64 * vote + block, 16) >> 8, np.float32))
-        store(weights, block, exp((least - distance) * sharpness))
-    voters = less(0.02, load(weights, 0, 64)) & less(load(nearest, 64 * vote, 64), _NO_ROW << 7)
-    newest = (ring.rows - 1) >> 6
-    while voters:
-        block = lowest_bit(voters)
-        voters &= voters - np.uint64(1)
-        slot = slot_of(ring, 64 * (newest - (nearest[64 * vote + block] & 255)) + block)
-        scores[np.uint64(start + ring.classes[slot])] += weights[block] * ring.weights[slot]
+        store(scores, start + c, zeros(np.float32, LANES) + FLOOR)
+    if n_classes <= LANES:
+        for c in range(n_classes):
+            scores[start + c] = total(only(weights, voters & equal(classes, c))) + FLOOR
+    else:
+        store(search.weights, 0, weights)
+        while voters:
+            block = lowest_bit(voters)
+            voters &= voters - np.uint64(1)
+            c = search.nearest[np.uint64(64 * vote + block)] & ((1 << CLASS_BITS) - 1)
+            scores[np.uint64(start + c)] += search.weights[np.uint64(block)]
     for c in range(0, stride, LANES):
         store(scores, start + c, log(load(scores, start + c, LANES)))

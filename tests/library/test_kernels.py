@@ -83,7 +83,7 @@ def test_each_blocks_nearest_row_agrees_with_brute_force(model):
         points = window.places[first + ring.bins[: ring.rows]][:, window.features].astype(int)
         query = window.places[first + reading.row[0]][window.features]
         halves = np.square(points - query).sum(axis=1) / 2
-        found = reading.search.nearest.reshape(-1, 64) >> 8
+        found = reading.search.nearest.reshape(-1, 64) >> neighbours.CLASS_BITS
         for vote, n_tiles in enumerate(np.minimum(neighbours.TILES, len(window.tiles))):
             start = 64 * max(newest + 1 - n_tiles, ring.oldest // 64)
             assert np.allclose(
