@@ -42,6 +42,8 @@ class Columns:
         self._waiting: dict[Name, int] = {}
         self._uses: dict[Name, int] = {}
         self._since_review = 0
+        self._last_id = 0  # of the dict that `row` was last filled from
+        self._last_values: tuple[Any, ...] = ()
         self._rebuild()
 
     @property
@@ -223,7 +225,7 @@ class Columns:
     def _rebuild(self) -> None:
         names = self.names
         self.row: Floats = np.full((1, self.width), np.nan)
-        self._last_id, self._last_values = 0, tuple[Any, ...]()
+        self._last_id = 0
         self._bytes = self.row.reshape(-1).view(np.uint8).data
         self._pack = struct.Struct(f"{len(names)}d").pack_into
         self._pick: Callable[[Any], tuple[Any, ...]] = (
