@@ -91,11 +91,7 @@ async def _run(settings: Settings) -> None:
                 )
             ]
         if seconds := systemd.watchdog_seconds():
-            routine.append(
-                partial(
-                    chores.repeat, "the watchdog", seconds, lambda: systemd.notify("WATCHDOG=1")
-                )
-            )
+            routine.append(partial(chores.repeat, "the watchdog", seconds, systemd.feed_watchdog))
 
         sdstream.create(settings.kind, **settings.model_settings)  # a slip shows before the wait
         systemd.ask_for_time("loading models")

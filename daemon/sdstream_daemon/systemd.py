@@ -5,13 +5,20 @@ import socket
 from contextlib import suppress
 
 FIRST_DESCRIPTOR = 3
+PATIENCE_SECONDS = 30.0
 
 
-def notify(*lines: str) -> None:
+def notify(*lines: str, patience: float = PATIENCE_SECONDS) -> None:
+    """A busy manager's queue can be full, and a lost READY=1 would fail the start."""
     if address := os.environ.get("NOTIFY_SOCKET"):
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager, suppress(OSError):
-            target = "\0" + address[1:] if address.startswith("@") else address
-            manager.sendto("\n".join(lines).encode(), socket.MSG_DONTWAIT, target)
+            manager.settimeout(patience)
+            manager.connect("\0" + address[1:] if address.startswith("@") else address)
+            manager.send("\n".join(lines).encode())
+
+
+def feed_watchdog() -> None:
+    notify("WATCHDOG=1", patience=0)  # the next one will do, and requests must not wait
 
 
 def ask_for_time(status: str) -> None:

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from click.testing import CliRunner
 from sdstream_cli.commands import serve
 from sdstream_cli.main import main
 from sdstream_client import Client
+from sdstream_daemon import systemd
 from tests.daemons import START_SECONDS, Daemon, Plain
 
 ROOT = Path(__file__).parents[2]
@@ -89,6 +91,21 @@ def test_under_a_manager_it_takes_the_socket_reports_and_drains(tmp_path):
                 daemon.start()
                 with Plain(f"ipc://{folder}/socket") as again:
                     assert again("snapshots")["snapshots"][-1]["rows_learned"] == 9001
+
+
+def test_ready_reaches_a_manager_whose_queue_is_full(monkeypatch):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager,
+    ):
+        manager.bind(f"{folder}/notify")
+        manager.settimeout(30)
+        monkeypatch.setenv("NOTIFY_SOCKET", f"{folder}/notify")
+        for _ in range(2000):
+            systemd.feed_watchdog()
+        (sender := threading.Thread(target=systemd.notify, args=["READY=1"])).start()
+        sender.join(0.1)
+        assert set(iter(lambda: manager.recv(99), b"READY=1")) == {b"WATCHDOG=1"}
 
 
 def test_flags_come_before_the_environment_and_that_before_the_file(tmp_path, monkeypatch):
