@@ -81,12 +81,7 @@ def forget(db: Db, record: Record, positions: tuple[int, int], times: tuple[floa
         WHERE model = ? AND state = {LEARNED} AND learned > ? AND learned <= ?""",
         (record.id, *positions),
     )
-    db.execute(
-        f"""UPDATE events SET state = {WAITING}, label = x'', weight = 1, labelled = NULL
-        WHERE model = ? AND state IN ({HELD}, {LATE})
-        AND (labelled IS NULL OR labelled > ? AND labelled <= ?)""",
-        (record.id, *times),
-    )
+    _take_back_labels(db, record.id, times)
     query = f"SELECT max(n) FROM events WHERE model = ? AND state = {LEARNED}"
     record.cursor = scalar(db, query, record.id) or 0
     db.execute(
@@ -100,6 +95,22 @@ def forget(db: Db, record: Record, positions: tuple[int, int], times: tuple[floa
         (record.id,),
     )
     record.marks = {key: (n, time) for key, n, time in marks}
+
+
+def _take_back_labels(db: Db, model: int, times: tuple[float, float]) -> None:
+    """Each row not yet learned gets the label it had before the period, or waits for one."""
+    unlearned = f"model = ? AND state IN ({HELD}, {LATE})"
+    in_period = "labelled > ? AND labelled <= ?"
+    for statement in (
+        f"""DELETE FROM old_labels
+        WHERE n IN (SELECT n FROM events WHERE {unlearned}) AND {in_period}""",
+        f"""UPDATE events SET (label, weight, labelled) = (
+            SELECT label, weight, labelled FROM old_labels WHERE n = events.n ORDER BY labelled DESC
+        ) WHERE {unlearned} AND {in_period} AND n IN (SELECT n FROM old_labels)""",
+        f"""UPDATE events SET state = {WAITING}, label = x'', weight = 1, labelled = NULL
+        WHERE {unlearned} AND (labelled IS NULL OR {in_period})""",
+    ):
+        db.execute(statement, (model, *times))
 
 
 def tally(db: Db, model: int) -> dict[int, Counter[bytes]]:

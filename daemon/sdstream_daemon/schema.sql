@@ -56,6 +56,24 @@ CREATE TABLE events (
 CREATE INDEX events_by_state ON events (model, state);
 CREATE INDEX late_events ON events (model, label) WHERE state = 2;
 
+-- The labels that later ones replaced, which a rollback brings back.
+CREATE TABLE old_labels (
+    n INTEGER NOT NULL,
+    labelled REAL NOT NULL,
+    label BLOB NOT NULL,
+    weight REAL NOT NULL,
+    PRIMARY KEY (n, labelled)
+) WITHOUT ROWID;
+
+CREATE TRIGGER keep_old_label AFTER UPDATE OF labelled ON events
+WHEN new.labelled > old.labelled BEGIN
+    REPLACE INTO old_labels VALUES (old.n, old.labelled, old.label, old.weight);
+END;
+
+CREATE TRIGGER delete_old_labels AFTER DELETE ON events BEGIN
+    DELETE FROM old_labels WHERE n = old.n;
+END;
+
 -- Counts of events, so that nothing has to scan them. Deleting an old event leaves it counted.
 CREATE TABLE tally (
     model INTEGER NOT NULL,

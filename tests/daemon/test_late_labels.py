@@ -153,6 +153,29 @@ def test_a_rollback_reaches_the_bad_labels_that_were_still_held_at_the_pause(cli
     assert equals_twin(client, Y)
 
 
+@pytest.mark.parametrize("discard", [False, True])
+def test_undoing_a_bad_label_file_brings_back_the_labels_that_it_replaced(client, discard):
+    client.create_model(label_after="60d", default_label=0)
+    client.predict_many(X, ids=range(600))
+    positives = np.flatnonzero(Y)
+    client.label_many(positives, 1 - Y[positives])
+    client.label_many(positives, Y[positives])  # a correction, which must stand
+    good = client.snapshot()
+    if discard:
+        client.pause()
+    for _ in range(2):
+        client.label_many(range(600), ["wrong"] * 600, w=[2] * 600)
+    if discard:
+        client.resume(discard=True)
+    else:
+        client.release()
+        client.rollback(good)
+    assert client.stats()["rows_held"] == len(positives)
+    client.configure(label_after=0.001, default_label=0)
+    eventually(lambda: learned(client) == 600)
+    assert equals_twin(client, Y)
+
+
 @pytest.mark.parametrize("default_label", [None, 0])
 def test_rows_whose_time_is_up_can_be_labelled_again_after_a_rollback(client, default_label):
     client.predict_many(X, ids=range(600))

@@ -129,3 +129,12 @@ def test_the_snapshot_from_before_a_long_quiet_time_is_kept():
     days = [0, 30, 30.1, 30.2]
     listed = [Snapshot(n, n, day * DAY, 0, 0, False, "") for n, day in enumerate(days)]
     assert outdated(listed, base=2, oldest=23 * DAY) == [listed[1]]
+
+
+def test_a_replaced_label_is_deleted_with_its_row(desk):
+    desk.predict([0, 1])
+    desk.label([1], "first")
+    desk.label([1], "second", day=1)
+    assert store.scalar(desk.db, "SELECT count(*) FROM old_labels") == 1
+    desk.advance(day=151)
+    assert store.scalar(desk.db, "SELECT count(*) FROM old_labels") == 0
