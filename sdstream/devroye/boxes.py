@@ -6,15 +6,13 @@ from typing import Any
 import numpy as np
 
 from sdstream.batches import Floats
-from sdstream.devroye.points import TILE, Points, held, tidy
+from sdstream.devroye.points import GOLDEN, TILE, Points, held, tidy
 from sdstream.modelfile import expect, expect_array
 from sdstream.native.bits import cell_bits
 from sdstream.native.jit import inline, kernel, tight
 from sdstream.native.state import F8, I4, F8x2, State, opened
 
 CUTS = 32  # tried on each column of each box
-
-_GOLDEN = (5**0.5 - 1) / 2
 
 
 class Boxes(State):
@@ -85,7 +83,7 @@ def _try_column(work: _Work, slots: I4, n_minority: int, column: int) -> bool:
     varied = False
     for k in range(CUTS):
         among = n_minority if k % 3 == 0 and n_minority else len(slots)
-        tried[k] = _cell(points, slots[int(k * _GOLDEN % 1 * among)], column)
+        tried[k] = _cell(points, slots[int(k * GOLDEN % 1 * among)], column)
         varied |= cell_bits(tried[k]) != cell_bits(tried[0])
         sizes[k] = 0
         for c in range(len(work.firsts)):

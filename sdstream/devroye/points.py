@@ -15,6 +15,7 @@ from sdstream.weights import CAP, FLOOR
 
 TILE = 64
 UNLIMITED = 2**30
+GOLDEN = (5**0.5 - 1) / 2  # as a stride, it cannot fall in step with a stream's cycle
 
 
 class Points(State):

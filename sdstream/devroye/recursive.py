@@ -34,9 +34,8 @@ class RecursiveKernelClassifier(KernelClassifier):
 
     kind = "recursive-kernel"
 
-    _shapes = np.zeros(
-        (2, 0), np.float32
-    )  # per slot: (bandwidth / h)², and minus the log of the peak
+    # Per slot: (bandwidth / h)², and minus the log of the peak.
+    _shapes = np.zeros((2, 0), np.float32)
 
     def _elect(self, query: int, smoothing: float) -> None:
         spread = 2 * smoothing * smoothing

@@ -1,11 +1,11 @@
 """The sequential rule's low-storage form, for query points that are known in advance."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from sdstream.batches import Floats
+from sdstream.batches import Floats, Table, read_batch
 from sdstream.devroye.neighbours import Neighbour
 from sdstream.devroye.points import UNLIMITED, Points
 from sdstream.devroye.scale import MISMATCH, locate, place_all
@@ -15,7 +15,7 @@ from sdstream.devroye.space import Space
 from sdstream.errors import InputError
 from sdstream.modelfile import expect, expect_array
 from sdstream.native.state import enlarged
-from sdstream.rows import Name, read_row
+from sdstream.rows import Name, Row
 from sdstream.settings import whole
 
 BLOCK_LENGTH = 2.0
@@ -31,7 +31,7 @@ class RegisteredNNClassifier(SequentialNNClassifier):
     Parameters
     ----------
     queries
-        The rows that will be asked about, as dicts.
+        The rows that will be asked about: a list of dicts, a dataframe or a 2-D array.
     block_length
         As for `SequentialNNClassifier`, but running votes cannot be recut: for them the default
         is 2.
@@ -52,7 +52,7 @@ class RegisteredNNClassifier(SequentialNNClassifier):
 
     def __init__(
         self,
-        queries: Iterable[Any] = (),
+        queries: Any = (),
         block_length: float | None = None,
         block_growth: float = 1.0,
         weight_growth: float = 1.0,
@@ -64,12 +64,9 @@ class RegisteredNNClassifier(SequentialNNClassifier):
         super().__init__(
             block_length, block_growth, weight_growth, scale, max_rows, balanced, categorical
         )
-        try:
-            rows = [dict(query) for query in queries]
-        except (TypeError, ValueError):
-            raise InputError("queries must be a list of rows, each a dict") from None
+        rows = _read_queries(queries)
         # As pairs, because a model file's maps have only text for keys.
-        self.queries = [sorted(read_row(row).items(), key=repr) for row in rows]
+        self.queries = [sorted(row.items(), key=repr) for row in rows]
         self._asked = Space(points=Points(limit=UNLIMITED), mismatch=MISMATCH)
         self._finished = np.zeros((len(rows), 0))  # the votes of finished blocks
         self._nearest = np.full(len(rows), np.inf, np.float32)  # in the current block
@@ -94,14 +91,13 @@ class RegisteredNNClassifier(SequentialNNClassifier):
 
     def _predict(self, cells: Floats, out: Floats) -> None:
         length, weight = self._current_block()
+        so_far = weight * self._block_rows / length
         for i in range(len(cells)):
             query = self._registered(cells[i : i + 1])
             if query is None:
                 super()._predict(cells[i : i + 1], out[i : i + 1])
             else:
-                votes = self._finished[query] + self._leading[query] * (
-                    weight * self._block_rows / length
-                )
+                votes = self._finished[query] + self._leading[query] * so_far
                 out[i] = votes / votes.sum()
 
     def _voters(self, top: int, classes: Sequence[int]) -> list[Neighbour]:
@@ -162,3 +158,20 @@ class RegisteredNNClassifier(SequentialNNClassifier):
     def _memory_bytes(self) -> int:
         queries = self._asked.points.cells.nbytes + self._asked.places.nbytes
         return super()._memory_bytes() + queries + 2 * self._finished.nbytes
+
+
+def _read_queries(queries: Any) -> list[Row]:
+    """Any batch of rows, or the lists of (name, value) pairs that the setting is kept as."""
+    if isinstance(queries, list | tuple):
+        queries = [dict(query) if _is_pairs(query) else query for query in queries]
+    try:
+        batch = read_batch(queries)
+    except InputError as error:
+        raise InputError(f"queries: {error}") from None
+    return [batch.row(i) for i in range(len(batch))] if isinstance(batch, Table) else batch
+
+
+def _is_pairs(query: Any) -> bool:
+    return isinstance(query, list | tuple) and all(
+        isinstance(pair, list | tuple) and len(pair) == 2 for pair in query
+    )

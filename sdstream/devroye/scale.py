@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from sdstream.batches import Floats
-from sdstream.devroye.points import TILE, Points, held_tiles
+from sdstream.devroye.points import GOLDEN, TILE, Points, held_tiles
 from sdstream.devroye.space import Space, code_of
 from sdstream.modelfile import expect, expect_array
 from sdstream.native.jit import inline, kernel
@@ -22,8 +22,6 @@ TAIL = 1.0
 MISMATCH = 0.75  # what the two values of a yes-or-no column are apart
 LARGEST = 1e300  # differences of numbers stay finite
 LARGEST_PLACE = 1e15  # and so do sums of squared float32 gaps
-
-_GOLDEN = (5**0.5 - 1) / 2
 
 
 class Scale(State):
@@ -42,8 +40,8 @@ class Scale(State):
 
     def fit(self, points: Points) -> None:
         slots = np.arange(min(points.held, SAMPLE))
-        if points.held > SAMPLE:  # an irrational stride cannot fall in step with a stream's cycle
-            slots = (slots * _GOLDEN % 1 * points.held).astype(np.int64)
+        if points.held > SAMPLE:
+            slots = (slots * GOLDEN % 1 * points.held).astype(np.int64)
         sample = np.ascontiguousarray(points.rows(slots).T).clip(-LARGEST, LARGEST)
         sample.sort()
         _fit(self.address, sample)

@@ -70,9 +70,8 @@ class SequentialNNClassifier(EuclideanRule):
 
     def _block(self, block_length: float, j: Any) -> tuple[Any, Any]:
         """The length and the weight of block `j`, which counts from 1."""
-        return np.ceil(block_length * np.power(j, self.block_growth)), np.power(
-            j, self.weight_growth
-        )
+        length = np.ceil(block_length * np.power(j, self.block_growth))
+        return length, np.power(j, self.weight_growth)
 
     def _elect(self, query: int, smoothing: float) -> None:
         _elect_by_block(self._space.address, query, self._blocks[smoothing])
@@ -83,9 +82,8 @@ class SequentialNNClassifier(EuclideanRule):
         for smoothing in self._smoothings:
             if smoothing not in self._blocks or self._blocks[smoothing][:, 0].sum() < slots:
                 blocks = np.column_stack(self._block(smoothing, np.arange(1.0, slots + 1)))
-                self._blocks[smoothing] = blocks[
-                    : blocks[:, 0].cumsum().searchsorted(slots) + 1
-                ].copy()
+                n_blocks = blocks[:, 0].cumsum().searchsorted(slots) + 1
+                self._blocks[smoothing] = blocks[:n_blocks].copy()
 
 
 @kernel

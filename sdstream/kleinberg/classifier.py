@@ -156,17 +156,10 @@ class KleinbergClassifier(Explaining):
                 self.classes[c]: float(n)
                 for c, n in zip(model.pairs[slot], model.hits[slot], strict=True)
             }
-            rules.append(
-                Rule(
-                    wording.rectangle(model.index, slot),
-                    self.classes[best],
-                    counts,
-                    float(votes[k]),
-                )
-            )
-        return rules, {
-            "the classes' frequencies": self._lead(model.priors + PRIOR_FLOOR, best, rival)
-        }
+            text = wording.rectangle(model.index, slot)
+            rules.append(Rule(text, self.classes[best], counts, float(votes[k])))
+        prior_lead = self._lead(model.priors + PRIOR_FLOOR, best, rival)
+        return rules, {"the classes' frequencies": prior_lead}
 
     def _reshape(self, width: int, n_classes: int, renamed: list[int]) -> None:
         collection, model = self._collection, self._collection.learner

@@ -78,9 +78,13 @@ class Collection:
         return int(np.count_nonzero(self.learner.pairs[:, 0] != VACANT))
 
     @property
+    def _per_pair(self) -> float:
+        return self.recipe.n_rectangles / max(math.comb(len(self.visits), 2), 1)
+
+    @property
     def quota(self) -> int:
-        """Rectangles per pair of classes."""
-        return -(-self.recipe.n_rectangles // max(math.comb(len(self.visits), 2), 1))
+        """The most rectangles that a pair of classes should have."""
+        return math.ceil(self._per_pair)
 
     @property
     def enrichment(self) -> float:
@@ -162,14 +166,16 @@ class Collection:
         self.round_start, self.next_recut = len(cells), len(cells) + 1
         self.lay_out(cells.shape[1], [])
         self.make_room(n_classes)
-        observe(model.address, cells, classes, weights, _NO_ROWS, KEEP)
+        # The ring holds only the last rows, which a class must be among to get rectangles.
+        order = plan.rare_classes_last(classes, len(model.ring.classes))
+        observe(model.address, cells[order], classes[order], weights[order], _NO_ROWS, KEEP)
         self.lay_out(cells.shape[1], [])
         self.make_room(n_classes)
         # The ring was filled before there were bins.
         ring = model.ring
         ring.oldest = max(len(cells) - len(ring.classes), 0)
         exact = binned_rows(len(cells) - ring.oldest, cells.shape[1])
-        bin_rows(model.bins.address, cells[ring.oldest :], exact)
+        bin_rows(model.bins.address, cells[order[ring.oldest :]], exact)
         held = np.arange(ring.oldest, len(cells))
         ring.bins[held % len(ring.classes)] = exact[: len(held)]
 
@@ -217,7 +223,9 @@ class Collection:
             job.rows[start : start + len(part)] = part
         job.members = np.full(len(self.visits), -1, np.int32)
         job.members[self._classes] = np.arange(len(drawn))
-        job.tasks = plan.share_out(self._classes, model.pairs, self.quota, least, most, budget)
+        # Where there are more pairs than rectangles, the first jobs must not take them all.
+        budget = min(budget, math.ceil(self._per_pair * math.comb(len(drawn), 2)))
+        job.tasks = plan.share_out(self._classes, model.pairs, self.quota, least, most, budget, rng)
         job.slots = plan.spare_slots(model.pairs, self.born, int(job.tasks[:, 2].sum()))
         staying: I4x2 = model.pairs.copy()
         staying[job.slots] = VACANT

@@ -11,7 +11,7 @@ counts every rectangle alike, and is scaled here so that it too averages 1 on i 
 import numpy as np
 
 from sdstream.native.jit import tight
-from sdstream.native.state import F8, I4, F8x2, I4x2, State
+from sdstream.native.state import F8, I4, I8, F8x2, I4x2, State
 from sdstream.rectangles.index import Cover
 from sdstream.rows import MAX_CLASSES
 
@@ -25,6 +25,7 @@ class Discriminant(State):
     pairs: I4x2  # those that have rectangles, the lower class first
     offsets: F8
     norms: F8
+    n_rivals: I8  # per class: how many of the pairs it is in
     is_type_u: int
 
 
@@ -36,10 +37,12 @@ def make_discriminant(pairs: I4x2, rates: F8x2, is_type_u: bool) -> Discriminant
     slope = np.sign(first - second) if is_type_u else 2 / (first - second)
     slopes, groups = np.zeros(len(pairs)), np.full(len(pairs), len(keys), np.int32)
     slopes[live], groups[live] = slope, group
+    classes = np.column_stack(np.divmod(keys, MAX_CLASSES)).astype(np.int32)
     return Discriminant(
         slopes=slopes,
         groups=groups,
-        pairs=np.column_stack(np.divmod(keys, MAX_CLASSES)).astype(np.int32),
+        pairs=classes,
+        n_rivals=np.bincount(classes.ravel(), minlength=MAX_CLASSES),
         offsets=np.bincount(group, slope * (first + second) / 2).astype(np.float64),
         norms=np.bincount(group, slope * (first - second) / 2).astype(np.float64),
         is_type_u=int(is_type_u),
@@ -76,7 +79,7 @@ def class_scores(discriminant: Discriminant, sums: F8, by_least: bool, out: F8) 
         if by_least:
             out[i], out[j] = min(out[i], y), min(out[j], -y)
         else:
-            out[i] += y / (len(out) - 1)
-            out[j] -= y / (len(out) - 1)
+            out[i] += y / discriminant.n_rivals[i]
+            out[j] -= y / discriminant.n_rivals[j]
     for c in range(len(out)):
         out[c] = out[c] if out[c] < np.inf else 0.0

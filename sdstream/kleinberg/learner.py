@@ -71,7 +71,7 @@ def cover_votes(model: Learner, best: int, rival: int) -> tuple[I4, F8]:
     for c, direction in (best, 1), (rival, -1):
         signs = (discriminant.pairs == c) @ [1, -1]
         if not model.by_least:
-            weights[:-1] += direction * signs / (len(model.p) - 1)
+            weights[:-1] += direction * signs / max(discriminant.n_rivals[c], 1)
         elif signs.any():
             worst = np.where(signs, signs * ys, np.inf).argmin()
             weights[worst] += direction * signs[worst]

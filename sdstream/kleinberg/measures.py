@@ -80,22 +80,24 @@ def measure(
     """
     if not isinstance(model, KleinbergClassifier | SDClassifier):
         raise InputError(f"only a model of rectangles can be measured, not {type(model).__name__}")
+    if (X_test is None) != (y_test is None):
+        raise InputError("give both X_test and y_test, or neither")
     enrichment = real("enrichment", enrichment, 1e-12, 1)
     with model._lock:
         accuracy, words = _look(model, X, y)
         rates = {c: _rates(rows) for c, rows in words.items()}
-        pairs = {}
+        pairs, used = {}, np.zeros_like(next(iter(rates.values())), bool)
         for i, j in itertools.permutations(words, 2):
             if isinstance(model, KleinbergClassifier):
                 own = model._slots_of(i, j) & (rates[i] != rates[j])
             else:
                 own = abs(rates[i] - rates[j]) >= enrichment
+            used |= own
             if own.any():
                 pairs[model.classes[i], model.classes[j]] = _pair(i, j, own, rates, words)
         if X_test is None:
             return Measures(pairs, accuracy)
         test_accuracy, test_words = _look(model, X_test, y_test)
-        used = np.any(list(rates.values()), axis=0)
         moves = [abs(rates[c] - _rates(test_words[c]))[used] for c in words.keys() & test_words]
         weak = 1 - float(np.mean(moves)) if np.size(moves) else None
         return Measures(pairs, accuracy, test_accuracy, 1 - (accuracy - test_accuracy), weak)

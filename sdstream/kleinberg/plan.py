@@ -1,7 +1,5 @@
 """Plan a job: which classes it looks at, through which rows, and what it may replace."""
 
-import itertools
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -24,6 +22,8 @@ def choose_classes(visits: NDArray[np.int64], counts: I8) -> list[int]:
     if len(present) < 2:
         return []
     waits = visits[np.ix_(present, present)].astype(np.float64)
+    latest = waits.diagonal() / (2 * waits.max() + 2)
+    waits += latest + latest[:, None]  # of pairs that waited alike, those whose classes did longest
     np.fill_diagonal(waits, np.inf)
     sizes = whole_words(np.minimum(counts[present], CLASS_SAMPLE))
     chosen = [int(waits.min(axis=1).argmin())]
@@ -47,26 +47,39 @@ def draw_rows(ring: Ring, rows: I8, rng: np.random.Generator) -> I8:
 
 
 def share_out(
-    classes: list[int], pairs: I4x2, quota: int, least: int, most: int, budget: int
+    classes: list[int],
+    pairs: I4x2,
+    quota: int,
+    least: int,
+    most: int,
+    budget: int,
+    rng: np.random.Generator,
 ) -> I4x2:
     """Tasks that bring each pair of these classes toward its quota, the emptiest pairs first."""
-    members = np.array(list(itertools.combinations(range(len(classes)), 2)), np.int32).reshape(
-        -1, 2
-    )
+    members = rng.permutation(np.column_stack(np.triu_indices(len(classes), 1)))
     held = np.sort(pairs @ [MAX_CLASSES, 1])
     keys = np.array(classes, np.int64)[members] @ [MAX_CLASSES, 1]
     counts = held.searchsorted(keys, "right") - held.searchsorted(keys)
     order = np.argsort(counts, kind="stable")
-    wanted = (quota - counts[order]).clip(least, min(most, -(-budget // max(len(keys), 1))))
+    wanted = (quota - counts[order]).clip(least, min(most, -(-budget // len(keys))))
     granted = np.diff(np.minimum(wanted.cumsum(), budget), prepend=0)
     return np.column_stack([members[order], granted]).astype(np.int32)
 
 
 def spare_slots(pairs: I4x2, born: I8, n: int) -> I4:
     """Vacant slots, and then the oldest rectangles of the pairs that have the most."""
-    keys = pairs @ [MAX_CLASSES, 1]
-    order = np.lexsort((-born, keys))
-    younger = np.empty(len(keys))
-    younger[order] = np.arange(len(keys)) - keys[order].searchsorted(keys[order])
-    younger[pairs[:, 0] == VACANT] = np.inf
-    return np.argsort(-younger, kind="stable")[:n].astype(np.int32)
+    younger, is_live = _places(pairs @ [MAX_CLASSES, 1], -born), pairs[:, 0] != VACANT
+    return np.lexsort((born * is_live, -younger * is_live, is_live))[:n].astype(np.int32)
+
+
+def rare_classes_last(classes: I4, n_kept: int) -> I8:
+    """An order of these rows in which all classes share the end: half of the last `n_kept`."""
+    share = n_kept // (2 * (int(classes.max()) + 1))
+    return np.argsort(-_places(classes, np.arange(len(classes))).clip(0, share), kind="stable")
+
+
+def _places(groups: I4 | I8, keys: I8) -> I8:
+    """For each item, how many of its own group come before it in the order of `keys`."""
+    order, places = np.lexsort((keys, groups)), np.empty(len(keys), np.int64)
+    places[order] = np.arange(len(keys)) - groups[order].searchsorted(groups[order])
+    return places

@@ -13,22 +13,13 @@ from sdstream.rectangles.saving import bins_state, fields_of, restore_bins, rest
 from sdstream.settings import real, whole
 
 _LARGE = 2**62
+_SAVED = "key", "rates", "born", "visits", "n_jobs", "round_start", "round_end", "next_recut"
 
 
 def state_of(collection: Collection) -> dict[str, Any]:
     model = collection.learner
     state = fields_of(model, "pairs hits masses priors by_least least_lead sharpness curvature")
-    for name in (
-        "key",
-        "rates",
-        "born",
-        "visits",
-        "n_jobs",
-        "round_start",
-        "round_end",
-        "next_recut",
-    ):
-        state[name] = getattr(collection, name)
+    state |= {name: getattr(collection, name) for name in _SAVED}
     return state | {
         "bins": bins_state(model.bins),
         "ring": ring_state(model.ring),

@@ -1,6 +1,7 @@
 """Each of Devroye's rules against a few lines of numpy written from the paper."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.stats import rankdata
 
@@ -264,10 +265,19 @@ def test_smoothing_is_wide_on_noise_and_narrow_on_detail():
         ("knn", {"scale": "no"}, "scale must be"),
         ("kernel", {"bandwidth": float("nan")}, "bandwidth must be"),
         ("sequential-nn", {"block_growth": -1}, "block_growth must be"),
-        ("registered-nn", {"queries": [1]}, "list of rows"),
+        ("registered-nn", {"queries": [1]}, "queries: a row must"),
         ("partition", {"max_rows": 0}, "max_rows must be"),
     ],
 )
 def test_a_bad_setting_is_refused_by_name(kind, settings, message):
     with pytest.raises(InputError, match=message):
         sdstream.create(kind, **settings)
+
+
+@pytest.mark.parametrize("form", [np.array, np.ndarray.tolist, pd.DataFrame])
+def test_queries_are_registered_in_any_form_that_a_batch_takes(form):
+    X, y, queries = table(d=2)
+    model = RegisteredNNClassifier(form(queries), max_rows=16)
+    plain = RegisteredNNClassifier([dict(enumerate(query)) for query in queries], max_rows=16)
+    assert (answers(model, X, y, queries) == answers(plain, X, y, queries)).all()
+    assert model.clone().queries == sdstream.loads(model.to_bytes()).queries == plain.queries

@@ -18,6 +18,7 @@ from sdstream import (
     measure,
 )
 from sdstream.batches import read_batch
+from sdstream.kleinberg.discriminant import VACANT
 from sdstream.rectangles.covers import unpacked
 
 
@@ -221,3 +222,36 @@ def test_the_embedding_passes_rivers_checks_when_they_give_it_classes():
 def test_a_bad_setting_is_refused_by_name(settings):
     with pytest.raises(InputError, match=f"{next(iter(settings))} must be"):
         KleinbergClassifier(**settings)
+
+
+def test_fit_tells_rare_classes_apart_in_a_table_longer_than_the_ring():
+    X, y = np.random.default_rng(0).random((100_000, 2)), np.zeros(100_000, int)
+    y[:15] = np.repeat([1, 2, 3], 5)
+    X[:, 0] += 2 * y
+    model = KleinbergClassifier(120, seed=1, balanced=True).fit(X, y)
+    assert (model.predict_many(X[:100]) == y[:100]).all()
+
+
+@pytest.mark.parametrize("learn", ["fit", "learn_many"])
+def test_every_class_is_served_when_there_are_more_pairs_than_rectangles(learn):
+    rng = np.random.default_rng(0)
+    y = rng.integers(60, size=2_500)
+    X = 4 * rng.normal(size=(60, 8))[y] + rng.normal(size=(2_500, 8))
+    model = KleinbergClassifier(1_200, seed=1)
+    getattr(model, learn)(X[:2_000], y[:2_000])
+    assert (model.predict_many(X[2_000:]) == y[2_000:]).mean() > 0.85
+
+
+def test_weak_projectability_counts_only_live_rectangles_and_needs_a_whole_test_set():
+    X, y, X_test, y_test = pixels()
+    model = KleinbergClassifier(60, seed=1).fit(X, y)
+    pairs = model._collection.learner.pairs
+    pairs[1:] = VACANT
+    moves = [
+        covers(model, X[y == c])[:, 0].mean() - covers(model, X_test[y_test == c])[:, 0].mean()
+        for c in model.classes
+    ]
+    found = measure(model, X, y, X_test, y_test)
+    assert found.weak_projectability == pytest.approx(1 - np.abs(moves).mean())
+    with pytest.raises(InputError, match="both X_test and y_test"):
+        measure(model, X, y, y_test=y_test)
