@@ -68,7 +68,8 @@ def share_out(
 
 def spare_slots(pairs: I4x2, born: I8, n: int) -> I4:
     """Vacant slots, and then the oldest rectangles of the pairs that have the most."""
-    younger, is_live = _places(pairs @ [MAX_CLASSES, 1], -born), pairs[:, 0] != VACANT
+    younger = _places(pairs[:, 0] * MAX_CLASSES + pairs[:, 1], -born)
+    is_live = pairs[:, 0] != VACANT
     return np.lexsort((born * is_live, -younger * is_live, is_live))[:n].astype(np.int32)
 
 
