@@ -2,8 +2,8 @@
 
 import abc
 import os
-import threading
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
@@ -15,6 +15,7 @@ from sdstream.batches import Batch, Coded, Floats, Table, read_batch, read_label
 from sdstream.columns import Columns
 from sdstream.errors import InputError
 from sdstream.frames import labels_like, probabilities_like
+from sdstream.guards import Broken, model_lock, signals_held
 from sdstream.rows import (
     Label,
     Name,
@@ -58,7 +59,7 @@ class Estimator(base.Classifier):
         self._columns = Columns(self.categorical)
         self._weights = Weights()
         self._class, self._weight = np.zeros(1, np.int32), np.zeros(1)  # of a single row
-        self._lock = threading.RLock()
+        self._lock = model_lock()
 
     # What a subclass provides
 
@@ -100,6 +101,16 @@ class Estimator(base.Classifier):
         out = np.empty((1, len(self.classes)))
         self._predict(self._columns.row, out)
         return out[0]  # type: ignore[no-any-return]
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Around any change of several steps, since kernels trust the arrays to match."""
+        with signals_held():
+            try:
+                yield
+            except BaseException as error:
+                self._lock = Broken(error)
+                raise
 
     @property
     def features(self) -> list[Name]:
@@ -144,7 +155,7 @@ class Estimator(base.Classifier):
         with self._lock:
             number = self._numbers.get(y if type(y) in _PLAIN_LABELS else read_label(y))
             columns = self._columns
-            if number is None or not columns.fill_quickly(x):
+            if number is None or columns.is_crowded or not columns.fill_quickly(x):
                 row, label = read_row(x), read_label(y)
                 if number is None:
                     self.check_labels([label])
@@ -256,7 +267,8 @@ class Estimator(base.Classifier):
             while start < len(batch):
                 rows = slice(start, start + self._chunk_rows())
                 part = None if weights is None else weights[rows]
-                start += self._learn_run(batch[rows], labels[rows], part, out[rows])
+                with self._changing():
+                    start += self._learn_run(batch[rows], labels[rows], part, out[rows])
             return out[:, : len(self.classes)]
 
     def _learn_run(
@@ -287,7 +299,7 @@ class Estimator(base.Classifier):
         while n < len(batch) and (weights is None or weights[n]):
             row = batch.row(n) if isinstance(batch, Table) else batch[n]
             label = labels.values[labels.codes[n]]
-            if label in self._numbers and self._columns.slots.keys() >= row.keys():
+            if label in self._numbers and self._columns.is_familiar(row):
                 break
             if len(out):
                 out[n, : len(self.classes)] = self._answer(row)
@@ -301,8 +313,8 @@ class Estimator(base.Classifier):
     def _rows_before_stranger(self, batch: Batch) -> int:
         if isinstance(batch, Table):
             return self._columns.rows_before_stranger(batch)
-        known = self._columns.slots.keys()
-        return next((i for i, row in enumerate(batch) if not known >= row.keys()), len(batch))
+        is_familiar = self._columns.is_familiar
+        return next((i for i, row in enumerate(batch) if not is_familiar(row)), len(batch))
 
     def _encode(self, batch: Batch, remember: bool = False) -> Floats:
         if isinstance(batch, Table):
@@ -314,15 +326,17 @@ class Estimator(base.Classifier):
 
     def _meet(self, row: Row, label: Label) -> int:
         """Register what is new in a labelled row, and return its class's number."""
-        self._columns.prune_words(self._held_cells)
-        renamed = self._columns.admit(row, self.rows_learned)
-        is_new = label not in self._numbers
-        if is_new:
-            self._numbers[label] = len(self.classes)
-            self.classes = [*self.classes, label]  # earlier answers keep their own list
-            self._totals = np.append(self._totals, 0.0)
-        if renamed or is_new:
-            self._reshape(self._columns.width, len(self.classes), renamed)
+        columns, is_new = self._columns, label not in self._numbers
+        columns.prune_words(self._held_cells)
+        seats = columns.count(row, self.rows_learned)
+        if is_new or seats:
+            with self._changing():
+                if is_new:
+                    self._numbers[label] = len(self.classes)
+                    self.classes = [*self.classes, label]  # earlier answers keep their own list
+                    self._totals = np.append(self._totals, 0.0)
+                columns.seat(seats)
+                self._reshape(columns.width, len(self.classes), list(seats.values()))
         return self._numbers[label]
 
     # Saving
@@ -365,6 +379,16 @@ class Estimator(base.Classifier):
         if n_classes:
             model._restore(state["model"])
         return model
+
+    def clone(self, new_params: Any = None, include_attributes: bool = False) -> Any:
+        """A new model with the same settings; with `include_attributes`, a copy of this one."""
+        if include_attributes and new_params:
+            raise InputError("a model's settings cannot change once it has learned")
+        return (
+            _unpickle(type(self), self.to_bytes())
+            if include_attributes
+            else super().clone(new_params)
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (type(self), self.to_bytes())

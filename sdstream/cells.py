@@ -1,6 +1,6 @@
 """A cell is a float64 that holds a number, a category or nothing.
 
-A category is a NaN that carries a tag and 50 bits of its text's hash. Any other NaN is a missing
+A category is a NaN that carries a tag and 49 bits of its text's hash. Any other NaN is a missing
 value. So kernels see one array type, and need no vocabulary to tell categories apart.
 """
 
@@ -10,8 +10,8 @@ import struct
 import numpy as np
 from numpy.typing import NDArray
 
-TAG_SHIFT = 50
-TAG = 0x7FFC_0000_0000_0000 >> TAG_SHIFT
+TAG_SHIFT = 49
+TAG = 0x7FFA_0000_0000_0000 >> TAG_SHIFT  # unlike the NaNs that processors make
 
 
 def category_cell(text: str) -> float:

@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Callable, Iterable, Iterator
+from itertools import compress
 from operator import itemgetter
 from typing import Any
 
@@ -16,7 +17,7 @@ from sdstream.rows import MAX_FEATURES, Moment, Name, Row, read_name
 FREE_ROWS = 16  # the features of a stream's first rows get columns at once
 SIGHTINGS = 3  # later ones wait this long, which keeps out names that never come again
 LEAST_ROOM = 1_024  # columns for a stream of short rows with many names
-REVIEW_ROWS = 1_024  # rows with strangers between two reviews of who deserves a column
+REVIEW_ROWS = 1_024  # counted rows between two reviews of who deserves a column
 MOST_WAITING = 65_536
 SPARE_WORDS = 16_384
 
@@ -27,7 +28,7 @@ _WORDS = _PLAIN | {str, type(None)}
 class Columns:
     """The features that a model has columns for: a bounded set that favours frequent names.
 
-    A feature without a column is a stranger. It reads as missing until `admit` gives it one.
+    A feature without a column is a stranger. It reads as missing until `seat` gives it one.
     """
 
     def __init__(self, categorical: Iterable[Name] = ()) -> None:
@@ -38,7 +39,8 @@ class Columns:
         self.words: dict[str | None, float] = {None: math.nan}  # learned categories, as cells
         self._word_limit = SPARE_WORDS
         self._room = LEAST_ROOM
-        # Sightings, counted only in rows that hold a stranger: other rows need no bookkeeping.
+        # While there is room, only rows that hold a stranger are counted.
+        self.is_crowded = False
         self._waiting: dict[Name, int] = {}
         self._uses: dict[Name, int] = {}
         self._since_review = 0
@@ -110,7 +112,8 @@ class Columns:
                 as_cells = np.array([*codes, np.nan])[column.codes]
                 np.copyto(cells[:, slot], as_cells, where=column.codes >= 0)
                 if remember:
-                    self.words.update(zip(column.values, codes, strict=True))
+                    is_used = np.bincount(column.codes + 1, minlength=len(codes) + 1)[1:]
+                    self.words.update(compress(zip(column.values, codes, strict=True), is_used))
         if remember:
             self.dates |= table.dates & self.slots.keys()
         return cells
@@ -122,7 +125,9 @@ class Columns:
             yield j, Coded(np.where(codes < len(texts), codes, -1).astype(np.int32), texts)
 
     def rows_before_stranger(self, table: Table) -> int:
-        """How many of the table's leading rows hold only features that have columns."""
+        """How many of the table's leading rows are familiar."""
+        if self.is_crowded:
+            return 0
         strangers = [j for j, name in enumerate(table.names) if name not in self.slots]
         if not strangers:
             return len(table)
@@ -131,28 +136,40 @@ class Columns:
             held |= table.texts[j].codes >= 0
         return int(held.argmax()) if held.any() else len(table)
 
-    def admit(self, row: Row, rows_learned: int) -> list[int]:
-        """Count a labelled row's strangers. Returns the columns that now hold a new feature."""
+    def is_familiar(self, row: Row) -> bool:
+        """Whether `count` would have nothing to do for this row."""
+        return not self.is_crowded and self.slots.keys() >= row.keys()
+
+    def count(self, row: Row, rows_learned: int) -> dict[Name, int]:
+        """Count a labelled row's features. Returns the strangers to `seat`, with their columns."""
+        if self.is_familiar(row):
+            return {}
         strangers = [name for name in row if name not in self.slots]
-        if not strangers:
-            return []
         for name in row:
             counts = self._uses if name in self.slots else self._waiting
             counts[name] = counts.get(name, 0) + 1
         self._room = min(max(self._room, 2 * len(row)), MAX_FEATURES)
-        needed = 1 if rows_learned < FREE_ROWS else SIGHTINGS
-        changed = []
-        if free := self._room - len(self.slots):
-            ready = sorted((name for name in strangers if self._waiting[name] >= needed), key=repr)
-            changed = [self._seat(name, len(self.slots)) for name in ready[:free]]
+        self.is_crowded = len(self.slots) == self._room
         self._since_review += 1
-        if self._since_review >= REVIEW_ROWS or len(self._waiting) > MOST_WAITING:
-            changed += self._review()
+        if free := range(len(self.slots), self._room):
+            needed = 1 if rows_learned < FREE_ROWS else SIGHTINGS
+            if ready := [name for name in strangers if self._waiting[name] >= needed]:
+                return dict(zip(sorted(ready, key=repr), free, strict=False))
+        is_due = self._since_review >= REVIEW_ROWS or len(self._waiting) > MOST_WAITING
+        return self._review() if is_due else {}
+
+    def seat(self, seats: dict[Name, int]) -> None:
+        names = self.names
+        for name, slot in seats.items():
+            if slot < len(names):
+                del self.slots[names[slot]], self._uses[names[slot]]
+                self.dates.discard(names[slot])
+            self.slots[name], self._uses[name] = slot, self._waiting.pop(name)
         if len(self.slots) > self.width:
             self.width = min(max(len(self.slots), self.width * 5 // 4), self._room)
-        if changed:
-            self._rebuild()
-        return changed
+        if len(names) < len(self.slots) == self._room:
+            self._since_review = 0  # from now on every row is counted
+        self._rebuild()
 
     def adopt(self, names: Iterable[Name]) -> None:
         """Start from these features, in this order."""
@@ -200,30 +217,24 @@ class Columns:
         expect(len(self.slots) <= self.width <= self._room <= MAX_FEATURES, "the column count")
         self._rebuild()
 
-    def _seat(self, name: Name, slot: int) -> int:
-        self.slots[name] = slot
-        self._uses[name] = self._waiting.pop(name)
-        return slot
-
-    def _review(self) -> list[int]:
-        """Give the columns of rare features to strangers that are clearly more frequent."""
+    def _review(self) -> dict[Name, int]:
+        """Offer the columns of rare features to much more frequent strangers; fade all counts."""
         frequent = [name for name, count in self._waiting.items() if count >= 2 * SIGHTINGS]
         frequent.sort(key=lambda name: (-self._waiting[name], repr(name)))
-        rare = sorted(self.slots, key=lambda name: (self._uses[name], self.slots[name]))
-        changed = []
-        for new, old in zip(frequent, rare, strict=False):
-            if self._waiting[new] <= 2 * self._uses[old] + SIGHTINGS:
-                break
-            del self._uses[old]
-            self.dates.discard(old)
-            changed.append(self._seat(new, self.slots.pop(old)))
+        rare = sorted(self.slots, key=lambda name: (self._uses[name], -self.slots[name]))
+        seats = {
+            new: self.slots[old]
+            for new, old in zip(frequent, rare, strict=False)
+            if self.is_crowded and self._waiting[new] > 2 * self._uses[old] + SIGHTINGS
+        }
         self._waiting = {name: count // 2 for name, count in self._waiting.items() if count > 1}
         self._uses = {name: count // 2 for name, count in self._uses.items()}
         self._since_review = 0
-        return changed
+        return seats
 
     def _rebuild(self) -> None:
         names = self.names
+        self.is_crowded = len(names) == self._room
         self.row: Floats = np.full((1, self.width), np.nan)
         self._last_id = 0
         self._bytes = self.row.reshape(-1).view(np.uint8).data

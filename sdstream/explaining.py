@@ -7,10 +7,8 @@ import numpy as np
 
 from sdstream.base import Estimator
 from sdstream.batches import Floats
-from sdstream.explanation import Explanation, Rule
+from sdstream.explanation import MOST_RULES, Explanation, Rule
 from sdstream.settings import whole
-
-MOST_RULES = 10_000
 
 
 class Explaining(Estimator):

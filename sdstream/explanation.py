@@ -6,6 +6,8 @@ from typing import Any, Self
 
 from sdstream.rows import Label, Name
 
+MOST_RULES = 10_000  # that may be asked for
+
 
 @dataclass(frozen=True)
 class Rule:

@@ -77,7 +77,7 @@ def _frame(X: Any) -> Any:
 def _pandas_column(column: Any) -> Any:
     if column.dtype.kind in "biuf":
         return column.to_numpy(np.float64, na_value=np.nan)
-    if column.dtype.kind == "M":
+    if column.dtype.kind == "M" and "pyarrow" not in column.dtype.name:
         return column.to_numpy("datetime64[us]")
     if column.dtype == object:
         return column.tolist()
@@ -89,7 +89,12 @@ def _column(column: Any) -> Any:
     import narwhals.stable.v2 as nw
 
     if column.dtype.is_integer() or column.dtype.is_float() or column.dtype.is_boolean():
-        return column.cast(nw.Float64).fill_null(np.nan).to_numpy()
+        numbers = column.fill_null(False if column.dtype.is_boolean() else 0).to_numpy()
+        return (
+            np.where(column.is_null().to_numpy(), np.nan, numbers)
+            if column.null_count()
+            else numbers
+        )
     if column.dtype in (nw.Date, nw.Datetime) and not column.null_count():
         return column.dt.timestamp("us").to_numpy().astype("datetime64[us]")
     return column.to_list()

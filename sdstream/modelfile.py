@@ -65,7 +65,10 @@ def expect_array(array: Any, dtype: DTypeLike, shape: tuple[int, ...], what: str
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     """After a crash at any point, `path` holds either its old contents or `data`."""
     path = Path(path).resolve()
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".tmp")
+    try:
+        descriptor, draft = tempfile.mkstemp(".tmp", f".{path.name}.", path.parent)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
     try:
         with os.fdopen(descriptor, "wb") as file:
             file.write(data)

@@ -28,6 +28,15 @@ class Weights:
         scale(out, self.history, rows_learned)
         return out
 
+    def join(self, parts: list[tuple["Weights", int]]) -> None:
+        """Go on at the scale of these weights, each given with its number of rows."""
+        recent = [
+            np.ones(1) if part.history is None else part.history[:rows] for part, rows in parts
+        ]
+        if any(part.history is not None for part, _ in parts):
+            mixed = np.stack([np.resize(weights, WINDOW) for weights in recent], axis=1)
+            self.history = mixed.ravel()[:WINDOW].copy()
+
     def restore(self, history: Any) -> None:
         if history is not None:
             self.history = expect_array(history, np.float64, (WINDOW,), "the weights")

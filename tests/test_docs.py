@@ -1,4 +1,4 @@
-"""The Python examples in the manual and in docstrings run, and the manual's links lead somewhere."""
+"""The Python examples in the manual and in docstrings run, and the manual's links work."""
 
 import doctest
 import importlib

@@ -116,13 +116,32 @@ class _Store(caching.CompileResultCacheImpl):  # type: ignore[misc]
     _locator_classes = (_Locator,)
 
 
+class _Files(caching.IndexDataCacheFile):  # type: ignore[misc]
+    """Damaged machine code would crash the process, so each file ends in a checksum."""
+
+    def _dump(self, content: Any) -> bytes:
+        data: bytes = super()._dump(content)
+        return data + hashlib.sha256(data).digest()
+
+    def _load_data(self, name: str) -> Any:
+        data = Path(self._data_path(name)).read_bytes()
+        if hashlib.sha256(data[:-32]).digest() != data[-32:]:
+            raise pickle.UnpicklingError("the checksum does not match")
+        return pickle.loads(data)
+
+
 class _Cache(caching.FunctionCache):  # type: ignore[misc]
     _impl_class = _Store
+
+    def __init__(self, function: Any) -> None:
+        super().__init__(function)
+        stamp = self._impl.locator.get_source_stamp()
+        self._cache_file = _Files(self.cache_path, self._impl.filename_base, stamp)
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         try:
             compiled = super().load_overload(sig, target_context)
-        except (pickle.UnpicklingError, EOFError):  # a crash cut the file short
+        except Exception:  # a damaged index can make pickle raise anything
             self.flush()
             compiled = None
         if compiled is None:

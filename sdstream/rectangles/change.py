@@ -25,7 +25,6 @@ class Watch(State):
     threshold: F8
     calm: I8  # the last row at which `surprise` was zero
     began: int  # the first row of the present concept
-    n_changes: int
 
 
 def make_watch() -> Watch:
@@ -56,7 +55,6 @@ def has_changed(watch: Watch, ring: Ring) -> bool:
             watch.began = min(watch.calm[side], rows - 1)
             watch.surprise[RISE] = watch.surprise[FALL] = 0
             watch.usual_miss = miss
-            watch.n_changes += 1
             return True
     return False
 

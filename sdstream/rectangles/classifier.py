@@ -1,14 +1,15 @@
 """The estimator around the kernels."""
 
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from threading import Thread
 from typing import Any
 
 import numpy as np
 
 from sdstream.base import Classes, Estimator
 from sdstream.batches import Floats
-from sdstream.explanation import Explanation, Rule
+from sdstream.explanation import MOST_RULES, Explanation, Rule
+from sdstream.guards import signals_held
 from sdstream.native.rng import check_seed, seeded
 from sdstream.native.state import U8x2
 from sdstream.rectangles import insight, layout, learner, saving, workers
@@ -20,7 +21,6 @@ from sdstream.rectangles.sizes import SIZES
 from sdstream.rows import Name
 from sdstream.settings import one_of, whole
 
-MOST_RULES = 10_000
 SHARED_ROWS = 1_024  # from which a batch of predictions is worth another thread
 
 
@@ -124,14 +124,17 @@ class SDClassifier(Estimator):
     def _between_rounds(self) -> None:
         model = self._learner
         if model.job.status[0] == IDLE:
-            size = SIZES[self.size]
-            layout.lay_out(model, size, self._columns.width, model.n_classes, [])
-            learner.next_round(model.address, True)
-            model.wants_worker = (
-                self.background and model.ring.rows >= 512 and workers.n_threads() > 0
-            )
+            with self._changing():
+                layout.lay_out(model, SIZES[self.size], self._columns.width, model.n_classes, [])
+                learner.next_round(model.address, True)
+            self._consider_workers()
         if model.wants_worker and not model.job.has_worker:
             workers.pool.call(work, model.job)
+
+    def _consider_workers(self) -> None:
+        """Early rounds are too short to be worth handing over."""
+        is_worthwhile = self._learner.ring.rows >= 200 and workers.n_threads() > 0
+        self._learner.wants_worker = self.background and is_worthwhile
 
     def _settle(self) -> None:
         """Install the job in flight early, so that the arrays may be laid out anew."""
@@ -149,10 +152,13 @@ class SDClassifier(Estimator):
         def predict(k: int) -> None:
             learner.predict(model.address, readings[k].address, parts[0][k], parts[1][k])
 
-        with ThreadPoolExecutor(n - 1) as threads:
-            others = threads.map(predict, range(1, n))
+        threads = [Thread(target=predict, args=[k]) for k in range(1, n)]
+        with signals_held():
+            for thread in threads:
+                thread.start()
             predict(0)
-            list(others)
+            for thread in threads:
+                thread.join()
 
     def room(self) -> int:
         model = self._learner
@@ -182,3 +188,4 @@ class SDClassifier(Estimator):
     def _restore(self, state: dict[str, Any]) -> None:
         size, self._named = SIZES[self.size], len(self._columns.slots)
         self._learner = saving.restore(state, size, self._columns.width, len(self.classes))
+        self._consider_workers()

@@ -25,6 +25,7 @@ def sort_columns(sample: F8x2) -> F8x2:
     bits = np.ascontiguousarray(sample.T).view(np.int64)
     is_missing = np.isnan(bits.view(np.float64)) & (bits >> TAG_SHIFT != TAG)
     keys = np.where(is_missing, _MISSING_KEY, _order_preserving(bits))
+    keys[keys == -1] = 0  # -0.0
     keys.sort()
     return _order_preserving(keys).view(np.float64)
 

@@ -1,6 +1,7 @@
 """One model from several that were grown apart."""
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,16 @@ def merge(models: Iterable[Estimator]) -> SDClassifier:
     >>> merge(shards).predict_many([{"x": 1}, {"x": 3}]).tolist()
     ['low', 'high']
     """
+    if not isinstance(models, Iterable):
+        raise InputError("merge takes a list of models")
     shards = _checked(list(models))
+    with ExitStack() as locks:
+        for shard in shards:
+            locks.enter_context(shard._lock)
+        return _merged(shards)
+
+
+def _merged(shards: list[SDClassifier]) -> SDClassifier:
     merged = SDClassifier(**shards[0]._get_params())
     shards = [shard for shard in shards if shard.classes]
     if not shards:
@@ -58,6 +68,7 @@ def merge(models: Iterable[Estimator]) -> SDClassifier:
         merged._learn(cells, classes, weights, np.empty((0, 0)))
         if merged.balanced:
             merged._totals += np.bincount(classes, weights, len(labels))
+    merged._weights.join([(shard._weights, shard.rows_learned) for shard in shards])
     merged.rows_learned = sum(shard.rows_learned for shard in shards)
     return merged
 

@@ -27,7 +27,7 @@ _FIELDS = {
     "n_grown new_slots new_counts n_new",
     "linear": "weights centres scales",
     "mix": "weights spread offsets evidence",
-    "watch": "usual_miss burstiness surprise level threshold calm began n_changes",
+    "watch": "usual_miss burstiness surprise level threshold calm began",
 }
 
 
@@ -79,7 +79,7 @@ def restore(state: dict[str, Any], size: Size, width: int, n_classes: int) -> Le
     expect(_within(model.watch.calm, rows + 1), "the start of the concept")
     expect(0 < job.n_live <= n_slots and 0 <= job.n_new <= len(job.new_slots), "the rectangles")
     expect(_within(job.new_slots, n_slots), "the new rectangles")
-    expect(rows < model.round_end <= rows + size.round, "the round")
+    expect(rows <= model.round_end <= rows + size.round, "the round")
     expect(0 < model.next_recut <= rows + size.recut, "the next recut")
     expect(
         len(ring.classes) >= min(max(model.next_recut, model.round_end), SHORTEST_RING),

@@ -14,6 +14,7 @@ from sdstream.rows import Name
 
 MOST_LISTED = 8  # categories in one test
 
+_MISSING = " is missing"
 _NO_PAIRS = np.zeros((0, 3), np.int32)
 
 
@@ -42,7 +43,13 @@ class Wording:
         accepts = index[: first[-1], slot // 64] >> np.uint64(slot % 64) & np.uint64(1) == 0
         features = np.unique(np.searchsorted(first, np.flatnonzero(~accepts), "right") - 1)
         tests = (self._test(f, accepts[first[f] : first[f + 1]]) for f in features.tolist())
-        return " and ".join(filter(None, tests)) or "any row"
+        texts = list(filter(None, tests))
+        # Rows of words give long runs of these.
+        absent = [text for text in texts if text.endswith(_MISSING)]
+        if len(absent) > 2:
+            names = ", ".join(text.removesuffix(_MISSING) for text in absent)
+            texts = [*(text for text in texts if text not in absent), f"{{{names}}} are missing"]
+        return " and ".join(texts) or "any row"
 
     def _test(self, f: int, accepts: NDArray[np.bool_]) -> str:
         name, n = self._names[f], int(self._bins.numbers[f])
@@ -60,9 +67,11 @@ class Wording:
         if has_numbers and accepts[numbers].any():
             options += self._ranges(f, accepts[numbers])
         if has_categories and accepts[categories].any():
+            if not seen[n + 1] and 0 < accepts[n + 2 :].sum() <= MOST_LISTED:
+                accepts[n + 1] = False  # every category is known, so name those that are in
             options.append(self._categories(f, accepts[categories], has_numbers))
         if accepts[MISSING] and (seen[MISSING] or not options):
-            options.append(f"{name} is missing")
+            options.append(name + _MISSING)
         return options[0] if len(options) == 1 else f"({' or '.join(options) or 'never'})"
 
     def _ranges(self, f: int, accepts: NDArray[np.bool_]) -> list[str]:

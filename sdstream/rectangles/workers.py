@@ -45,10 +45,13 @@ class _Pool:
     def call(self, work: Work, job: Job) -> None:
         job.has_worker = 1
         self._queue.put((work, job))
-        if len(self._busy) < n_threads() and all(lock.locked() for lock in self._busy):
-            with self._starting:
+        is_short = len(self._busy) < n_threads() and all(lock.locked() for lock in self._busy)
+        if is_short and self._starting.acquire(blocking=False):  # else we fork or exit
+            try:
                 self._busy.append(busy := threading.Lock())
                 threading.Thread(None, self._serve, "sdstream", [busy], daemon=True).start()
+            finally:
+                self._starting.release()
 
     def _serve(self, busy: threading.Lock) -> None:
         while True:

@@ -40,6 +40,10 @@ def test_kernels_compile_once_and_write_nothing_beside_the_package(run, tmp_path
         path.write_bytes(path.read_bytes()[:100])
     assert "compiling" in run()
 
+    for path in (tmp_path / "cache").rglob("*.nbc"):
+        path.write_bytes(path.read_bytes()[:512] + bytes(4_096) + path.read_bytes()[4_608:])
+    assert "compiling" in run()
+
     with (tmp_path / "sdstream/native/jit.py").open("a") as imported:
         imported.write("# a change in another file\n")
     assert "compiling" in run()

@@ -3,6 +3,8 @@
 import copy
 import math
 import pickle
+import signal
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -59,9 +61,45 @@ def test_rows_batches_and_restarts_give_the_same_bits(make):
 
 def test_every_way_to_be_missing_predicts_alike(trained):
     answer = trained.predict_proba_one({"b": 0.3})
-    for missing in math.nan, None, pd.NA, pd.NaT, "", "NA", "N/A", "?", "null", "NaN":
+    cuda_nan = np.uint32(0x7FFFFFFF).view(np.float32)
+    for missing in math.nan, cuda_nan, None, pd.NA, pd.NaT, "", "NA", "N/A", "?", "null", "NaN":
         assert trained.predict_proba_one({"a": missing, "b": 0.3}) == answer
     assert math.isclose(sum(trained.predict_proba_one({}).values()), 1)
+
+
+def test_the_sign_of_zero_is_nothing(make):
+    rows, labels = threshold(600)
+    rows = [x | {"b": [0.0, -0.0, None, 0.0, 1.0][int(x["b"] * 5)]} for x in rows]
+    by_row, by_batch = make(), make()
+    by_batch.learn_many(rows, labels)
+    for x, y in zip(rows, labels, strict=True):
+        by_row.learn_one(x, y)
+    assert np.array_equal(by_row.predict_proba_many(rows), by_batch.predict_proba_many(rows))
+
+
+def test_ctrl_c_in_a_batch_leaves_a_whole_model(make, monkeypatch):
+    model, twin, (rows, labels) = make(), make(), threshold(300)
+    reshape = type(model)._reshape
+
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        reshape(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(type(model), "_reshape", interrupted)
+        model.learn_many(rows, labels)
+    model = sdstream.loads(model.to_bytes())
+    model.learn_many(rows[model.rows_learned :], labels[model.rows_learned :])
+    twin.learn_many(rows, labels)
+    assert np.array_equal(model.predict_proba_many(rows), twin.predict_proba_many(rows))
+
+
+def test_a_change_that_fails_half_way_is_never_saved(trained, monkeypatch):
+    monkeypatch.setattr(type(trained), "_reshape", Mock(side_effect=MemoryError))
+    with pytest.raises(MemoryError):
+        trained.learn_one({}, "new")
+    with pytest.raises(RuntimeError, match="MemoryError"):
+        trained.to_bytes()
 
 
 def test_rows_without_features_can_be_learned(make):

@@ -51,6 +51,7 @@ def test_a_value_means_the_same_in_a_row_and_in_a_batch(value, meaning):
 def test_every_kind_of_frame_reads_as_its_rows(frame):
     columns = {
         "count": [1, None, 3],
+        "big": [2**60 + 1, 2, 3],
         "text": ["x", "3.5", None],
         "flag": [True, None, False],
         "day": [dt.date(2024, 1, 2), None, dt.date(1969, 1, 1)],
@@ -78,6 +79,12 @@ def test_a_bad_batch_is_refused_with_its_cause(X, cause):
         read_batch(X)
 
 
+def test_pandas_dates_kept_by_arrow_may_be_missing():
+    days = pd.Series([dt.date(2024, 1, 2), None], dtype="date32[pyarrow]")
+    table = read_batch(pd.DataFrame({"day": days}))
+    assert [table.row(0), table.row(1)] == [{"day": DAY}, {}]
+
+
 def test_labels_must_match_the_rows():
     with pytest.raises(InputError, match="3 rows but 2 labels"):
         read_labels([1, 2], 3)
@@ -85,11 +92,19 @@ def test_labels_must_match_the_rows():
 
 def test_frequent_names_take_over_the_columns_of_rare_ones():
     columns = Columns()
+
+    def learn(row, number):
+        if seats := columns.count(row, number):
+            columns.seat(seats)
+
     for i in range(4 * LEAST_ROOM):
-        columns.admit({f"rare{i // 3}": 1.0}, i)
+        learn({"steady": 1.0}, i)
+        learn({f"rare{i // 3}": 1.0}, i)
     assert len(columns.slots) == columns.width == LEAST_ROOM
     for i in range(1_100):
-        columns.admit({"frequent": 1.0, f"once{i}": 1.0}, 9_999)
+        learn({"steady": 1.0}, 9_999)
+        learn({"frequent": 1.0, f"burst{i // 20}": 1.0}, 9_999)
+    assert "steady" in columns.slots
     assert "frequent" in columns.slots
     assert len(columns.slots) == LEAST_ROOM
 

@@ -190,6 +190,49 @@ def test_a_merge_matches_features_categories_and_classes_by_name():
     assert merged.predict_many(towns).tolist() == ["cold", "warm", "hot"]
 
 
+def test_a_merge_keeps_the_scale_of_the_weights():
+    shard, (rows, labels) = SDClassifier(seed=1), threshold(900)
+    shard.learn_many(rows, labels, w=1e-6)
+    merged = merge([shard])
+    merged.learn_many(rows, [not y for y in labels], w=1e-6)
+    assert accuracy(merged.predict_many(rows), labels) < 0.05
+
+
+def test_a_fork_waits_for_a_thread_that_is_learning():
+    script = """
+import os, threading, numpy as np, sdstream
+X, model = np.random.default_rng(0).random((50_000, 4)), sdstream.SDClassifier()
+threading.Thread(target=model.learn_many, args=(X, X[:, 0] > 0.5)).start()
+while not model.rows_learned:
+    pass
+if not os.fork():
+    print(model.rows_learned, model.predict_one({0: 0.9}), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], timeout=300) == b"50000 True\n"
+
+
+def test_a_crowd_of_names_is_counted_alike_in_rows_and_batches():
+    rng = np.random.default_rng(0)
+    rows = [
+        {f"k{i // 8}.{k}": 1 for k in range(i % 2 * 12)} | {"a": rng.random()} for i in range(3_500)
+    ]
+    labels, by_row, by_batch = (
+        [x["a"] > 0.5 for x in rows],
+        SDClassifier(seed=1),
+        SDClassifier(seed=1),
+    )
+    for x, y in zip(rows, labels, strict=True):
+        by_row.learn_one(x, y)
+    for start in range(0, len(rows), 700):
+        by_batch.learn_many(rows[start : start + 700], labels[start : start + 700])
+        by_batch = by_batch.clone(include_attributes=True)
+    assert len(by_row.features) == 1_024
+    assert by_row.features == by_batch.features
+    assert by_row.predict_proba_one(rows[-1]) == by_batch.predict_proba_one(rows[-1])
+
+
 def test_models_that_cannot_be_merged_are_refused():
     numbers, texts = SDClassifier(), SDClassifier()
     numbers.learn_one({}, 1)
