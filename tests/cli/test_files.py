@@ -149,6 +149,9 @@ REFUSED = {
     "is one JSON array": json.dumps(RECORDS, indent=1),
     "column 'a' holds list": parquet(a=[[1]], y=[1]),
     "cannot be read": gzip.compress(CLEAN.encode())[:-12],
+    "cannot be unpacked.*method": zipped(CLEAN).replace(b"\x14\0\0\0\0\0", b"\x14\0\0\0\x09\0"),
+    "no column 'y'; its columns are 'a', 'b', 'paid'": "a,b,paid\n1,,n\n2,p,y\n3,q,n\n",
+    "not a class: 60 rows hold 60": "a;y\n" + "".join(f"1;{i},5\n" for i in range(60)),
     "save one table as CSV": zipped(CLEAN, CLEAN),
 }
 
@@ -165,6 +168,37 @@ def test_options_settle_what_the_file_does_not(read):
     assert read("a;y\n1,234;p\n", decimal=".") == [({"a": 1234}, "p")]
     assert read("a,y\n02/01/1970,p\n", date_format="%d/%m/%Y") == [({"a": 86400}, "p")]
     assert read('{"y": 2, "b": true, "a": [1]}\n', ignore=("A",)) == [({"b": 1}, 2)]
+
+
+def test_a_column_called_par1_does_not_make_a_file_parquet(read):
+    assert read("PAR1,y\n1,p\n") == [({"PAR1": 1}, "p")]
+
+
+def test_a_short_year_among_long_ones_is_not_taken_for_the_first_century(read, capsys):
+    assert read("a,y\n31/01/2024,p\n30/01/2024,p\n01/02/24,q\n")[2] == ({"a": "01/02/24"}, "q")
+    assert "'01/02/24' is read as a category" in capsys.readouterr().err
+
+
+def test_an_accent_means_the_same_in_names_and_labels_however_it_is_saved(read):
+    assert read("e\u0301,y\n1,e\u0301\n", features=["\xe9"]) == [({"\xe9": 1}, "\xe9")]
+
+
+def test_a_file_that_changes_gives_the_rows_that_were_checked_or_an_error(tmp_path):
+    path = tmp_path / "log.csv"
+    path.write_text(CLEAN)
+    with open_file(str(path), FileOptions("y")) as file:
+        path.write_text(CLEAN + BODY)
+        assert sum(map(len, file.chunks())) == 3
+        path.write_text(HEADER)
+        with pytest.raises(InputError, match="became shorter"):
+            list(file.chunks())
+
+
+def test_labels_that_are_all_new_to_the_model_are_pointed_out(read, capsys):
+    read("a,y\n1,1\n2,0\n", classes=[True, False])
+    assert not capsys.readouterr().err
+    read("a,y\n1,yes\n2,no\n", classes=[True, False])
+    assert "new class to the model: 'no', 'yes'" in capsys.readouterr().err
 
 
 def test_one_column_settles_the_spelling_of_another(read):

@@ -80,6 +80,21 @@ def test_ids_stay_text_in_a_spreadsheet_and_still_find_their_rows(run, client):
     assert client.classes() == ["@all"]
 
 
+def test_a_carriage_return_in_an_id_starts_no_row_of_its_own(run, client):
+    client.learn_one({"x": 1}, "ok")
+    text = run("predict - --id id", input='id,x\n"a\r=1+1",1\n').stdout
+    assert [row[0] for row in csv.reader(io.StringIO(text, newline=""))] == ["id", "a\r=1+1"]
+
+
+def test_predictions_are_not_saved_under_the_name_of_another_format(run, orders):
+    assert "not .parquet" in run("predict orders.csv -o out.parquet", code=2).stderr
+
+
+def test_a_typed_decimal_comma_does_not_become_a_category_unnoticed(run, client):
+    client.learn_many([{"x": 1}, {"x": 2}], ["p", "q"])
+    assert "read as a category" in run("explain x=1,5").stderr
+
+
 def test_an_operator_can_undo_a_bad_file(run, client, orders):
     run("models create shop --set size=small --label-after 60d --default-label 0")
     run("models configure shop --retention 100d --default-label ok")

@@ -1,6 +1,6 @@
 """Turns what a user can get wrong into one line and an exit code."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import click
@@ -23,6 +23,12 @@ class Failure(click.ClickException):
 def printable(text: object) -> str:
     """Spell out control characters, so that a user's data cannot drive the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def listed(names: Iterable[object], most: int = 8) -> str:
+    texts = sorted(map(repr, names))
+    more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + more
 
 
 def note(text: str) -> None:

@@ -24,10 +24,9 @@ class PredictionWriter:
         self._stream, self._as_json = stream, as_json
         self._id_names = [id_name] if id_name else []
         self._columns = classes  # one that the model meets meanwhile gets no column
-        self._csv = csv.writer(stream, lineterminator="\n")
         if not as_json:
             header = [*self._id_names, "prediction", "probability", *(f"p_{c}" for c in classes)]
-            self._csv.writerow(self._inert(header))
+            self._write_columns([[name] for name in self._inert(header)])
 
     def write(self, ids: list[str], classes: list[Label], proba: Floats) -> None:
         # A first column of zeros stands for "no answer", and wins only where all are zero.
@@ -53,7 +52,17 @@ class PredictionWriter:
         shares = [padded.max(axis=1), *(padded[:, number.get(c, 0)] for c in self._columns)]
         texts = (pa.array(share.astype(np.float32)).cast(pa.string()) for share in shares)
         columns = [*map(self._inert, ids), answers, *(text.to_pylist() for text in texts)]
-        self._csv.writerows(zip(*columns, strict=True))
+        self._write_columns(columns)
+
+    def _write_columns(self, columns: list[Any]) -> None:
+        # Python 3.11 leaves a carriage return unquoted, where it would start a row of its own.
+        quote_all = any("\r" in "".join(column) for column in columns)
+        writer = csv.writer(
+            self._stream,
+            lineterminator="\n",
+            quoting=csv.QUOTE_ALL if quote_all else csv.QUOTE_MINIMAL,
+        )
+        writer.writerows(zip(*columns, strict=True))
 
     def _inert(self, texts: Sequence[str]) -> list[Any]:
         """Text that neither a spreadsheet nor a terminal will run."""

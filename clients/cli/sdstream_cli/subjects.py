@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from sdstream_cli.failures import Failure, note
+from sdstream_cli.failures import Failure, listed, note
 from sdstream_cli.files.options import FileOptions
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ class Subject:
     model: Any
     facts: dict[str, Any]
 
-    @property
+    @cached_property
     def features(self) -> list[str]:
         return [name for name in self.facts["feature_names"] if isinstance(name, str)]
 
@@ -86,12 +87,6 @@ class Subject:
             )
         if data.rows and known - given:
             note(f"{data.name}: no such columns, so taken as missing: {listed(known - given)}")
-
-
-def listed(names: Any, most: int = 8) -> str:
-    texts = sorted(map(repr, names))
-    more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
-    return ", ".join(texts[:most]) + more
 
 
 def served(client: Client, may_be_new: bool = False) -> Subject:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from sdstream_cli.connection import Connection, connection_options
-from sdstream_cli.failures import Failure, printable
+from sdstream_cli.failures import Failure, listed, note, printable
 from sdstream_cli.files.options import SPELLING, FileOptions, file_options
 from sdstream_cli.settings import NewFile, json_option, refuse_overwrite
-from sdstream_cli.subjects import Subject, listed, model_file_option, open_subject
+from sdstream_cli.subjects import Subject, model_file_option, open_subject
 
 if TYPE_CHECKING:
     from sdstream.rows import Row
@@ -82,6 +83,8 @@ def _typed_row(subject: Subject, words: tuple[str, ...]) -> Row:
         name, equals, value = word.partition("=")
         if not equals:
             raise click.UsageError(f"{word!r} is not NAME=VALUE")
+        if re.fullmatch(r"[\d.-]+[,/][\d,./]+", value):
+            note(f"{value!r} is read as a category; type numbers as 1234.5 and dates as 2024-01-31")
         row[_feature(subject, name)] = value
     return row
 

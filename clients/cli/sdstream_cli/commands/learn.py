@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 import click
 
 from sdstream_cli.connection import Connection, connection_options
-from sdstream_cli.failures import Failure, explained, note
+from sdstream_cli.failures import Failure, explained, listed, note
 from sdstream_cli.files.options import LEARNING, FileOptions, file_options
 from sdstream_cli.settings import json_option
-from sdstream_cli.subjects import Subject, listed, served
+from sdstream_cli.subjects import Subject, served
 
 if TYPE_CHECKING:
     from sdstream_cli.files.datafile import DataFile

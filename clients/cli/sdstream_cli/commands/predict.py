@@ -5,10 +5,12 @@ from pathlib import Path
 import click
 
 from sdstream_cli.connection import Connection, connection_options
-from sdstream_cli.failures import note
+from sdstream_cli.failures import listed, note
 from sdstream_cli.files.options import PREDICTING, FileOptions, file_options
 from sdstream_cli.settings import NewFile, refuse_overwrite
-from sdstream_cli.subjects import listed, model_file_option, open_subject
+from sdstream_cli.subjects import model_file_option, open_subject
+
+OTHER_FORMATS = (".bz2", ".gz", ".parquet", ".tsv", ".xls", ".xlsx", ".xz", ".zip", ".zst")
 
 
 @click.command()
@@ -41,6 +43,8 @@ def command(
 
     if remember and (model_file or not options.id):
         raise click.UsageError("--remember needs --id, and a daemon in place of --model-file")
+    if output and output.suffix.lower() in OTHER_FORMATS:
+        raise click.UsageError(f"--output is plain CSV or JSON Lines, not {output.suffix}")
     refuse_overwrite(file, output)
     refuse_overwrite(model_file, output)
     as_json = form == "jsonl" if form else str(output).lower().endswith(("json", "jsonl"))
@@ -51,8 +55,9 @@ def command(
         if not remember:
             subject.require_learning()
         # A remembered row is learned later, so a stray target column would give its label away.
-        unknown = [name for name, known in data.features.items() if known not in subject.features]
-        if unknown and subject.features and not new_columns:
+        learned = set(subject.features)
+        unknown = [name for name, known in data.features.items() if known not in learned]
+        if unknown and learned and not new_columns:
             data.ignore(unknown)
             if remember:
                 note(f"{data.name}: left out, without --new-columns: {listed(unknown)}")

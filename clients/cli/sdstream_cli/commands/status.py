@@ -3,8 +3,8 @@
 import click
 
 from sdstream_cli.connection import Connection, connection_options
+from sdstream_cli.failures import listed
 from sdstream_cli.settings import json_option
-from sdstream_cli.subjects import listed
 
 
 @click.command()

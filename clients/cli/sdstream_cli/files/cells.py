@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -70,7 +71,7 @@ def read_class(value: Any, known: Mapping[str, Label]) -> Label | None:
             value = BOOLEANS[text.lower()]
         else:
             number = read_text(text)
-            value = number if type(number) is float else text
+            value = number if type(number) is float else unicodedata.normalize("NFC", text)
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return None
     label = read_label(value)

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from sdstream.batches import Coded, Floats, Table
 from sdstream.errors import InputError
 from sdstream.rows import MAX_TEXT, Label, check_width
-from sdstream_cli.failures import note
+from sdstream_cli.failures import listed, note
 from sdstream_cli.files.cells import read_columns, read_ids
 from sdstream_cli.files.formats import chunk_rows, fold, open_format
 from sdstream_cli.files.options import FileOptions
@@ -74,6 +74,7 @@ class DataFile:
         self._unused = {""}
         self._remarked: set[str] = set()
         self._spellings: dict[str, Spelling] = {}
+        self._surveyed: int | None = None  # rows, with or without a label
         self._order: NDArray[np.intp] | None = None
         with self._blamed():
             self.storage = Storage(path, options.encoding, scratch)
@@ -147,7 +148,8 @@ class DataFile:
             self.columns[name] = None
             return fold(name) in needed or (everything and fold(name) not in ignored)
 
-        return _regrouped(self._format.tables(wanted))
+        tables = _regrouped(self._format.tables(wanted))
+        return tables if self._surveyed is None else _first_rows(tables, self._surveyed)
 
     def _survey(self) -> None:
         options = self._options
@@ -170,6 +172,7 @@ class DataFile:
                 empty = pc.and_(pc.equal(read_ids(_column(table, options.id)), ""), used)
                 self._refuse(empty, self.rows, options.id, "is empty")
             self.rows += len(table)
+        self._surveyed = self.rows
         for name in (*options.roles(), *options.ignore, *options.categorical):
             self.column(name)
         self._spellings = survey.conclude(self._format.place)
@@ -190,6 +193,8 @@ class DataFile:
             note(f"{self.name}: rows left out for having no label: {self.unlabelled:,}")
         for typed, known in self.target.adopt_spellings().items():
             note(f"{self.name}: label {typed!r} is read as the model's class {known!r}")
+        if strangers := self.target.strangers():
+            note(f"{self.name}: every label is a new class to the model: {listed(strangers)}")
         if lookalikes := self.target.lookalikes():
             note(f"{self.name}: these count as different classes: {', '.join(lookalikes)}")
 
@@ -289,6 +294,17 @@ def _find(name: str, columns: Iterable[str]) -> str | None:
 def _column(table: pa.Table, name: str) -> pa.Array:
     found = _find(name, table.column_names)
     return pa.nulls(len(table), pa.string()) if found is None else table[found].combine_chunks()
+
+
+def _first_rows(tables: Iterable[pa.Table], n_rows: int) -> Iterator[pa.Table]:
+    """The rows that were checked, of a file such as a log that may have grown since."""
+    for table in tables:
+        yield table[:n_rows]
+        n_rows -= len(table)
+        if n_rows <= 0:
+            return
+    if n_rows:
+        raise InputError("became shorter while it was being read")
 
 
 def _regrouped(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:

@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -25,6 +26,7 @@ SEPARATORS = ",;\t|"
 UNDECODABLE = re.compile("[\0\udc80-\udcff]")
 
 Wanted = Callable[[str], bool]
+Record = tuple[int, int, list[str]]  # its first line, its last line and its cells
 
 
 class Format(Protocol):
@@ -53,7 +55,7 @@ def open_format(storage: Storage, known_names: Iterable[str]) -> Format:
 
 
 def fold(name: str) -> str:
-    return name.strip().casefold()
+    return unicodedata.normalize("NFC", name.strip()).casefold()
 
 
 def chunk_rows(columns: int) -> int:
@@ -86,10 +88,7 @@ class Csv:
         self._separator = max(SEPARATORS, key=lambda separator: _regularity(head, separator))
         records = list(islice(self._all_records(), HEAD_LINES))
         width = _regularity(head, self._separator)[1]
-        filled = [r for r in records if 2 * sum(bool(cell.strip()) for cell in r[2]) > width]
-        named = [r for r in filled if known_names.intersection(map(fold, r[2]))]
-        named += [r for r in records if r[2] and known_names.issuperset(map(fold, r[2]))]
-        first_line, self._header_end, header = (named or filled or records)[0]
+        first_line, self._header_end, header = _header(records, width, known_names)
         self._names = [name.strip() for name in header]
         for name, count in Counter(filter(None, self._names)).items():
             if count > 1:
@@ -158,8 +157,7 @@ class Csv:
                     )
                 yield line, cells
 
-    def _all_records(self, strict: bool = False) -> Iterator[tuple[int, int, list[str]]]:
-        """Each record's first line, last line and cells."""
+    def _all_records(self, strict: bool = False) -> Iterator[Record]:
         reader = csv.reader(
             _decoded(self._storage), delimiter=self._separator, skipinitialspace=True, strict=strict
         )
@@ -170,6 +168,23 @@ class Csv:
                 start = reader.line_num + 1
         except csv.Error as error:
             raise InputError(f"line {start} has a stray or unclosed quote ({error})") from error
+
+
+def _header(records: list[Record], width: int, known_names: set[str]) -> Record:
+    """The record that names the columns, below any titles."""
+    # What follows the fullest record is data, even if a cell equals a name, as in `--target fraud`.
+    # The first cell does not count, since pandas leaves its index unnamed.
+    sizes = [_n_filled(cells[1:]) if len(cells) == width else 0 for _, _, cells in records]
+    if any(sizes):
+        records = records[: sizes.index(max(sizes)) + 1]
+    filled = [r for r in records if 2 * _n_filled(r[2]) > width]
+    named = [r for r in filled if known_names.intersection(map(fold, r[2]))]
+    named += [r for r in records if r[2] and known_names.issuperset(map(fold, r[2]))]
+    return (named or filled or records)[0]
+
+
+def _n_filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
 
 
 def _regularity(lines: list[str], separator: str) -> tuple[int, int]:

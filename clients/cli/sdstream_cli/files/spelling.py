@@ -148,7 +148,8 @@ class Survey:
 
 
 def _dates(texts: pa.Array, pattern: str) -> pa.Array:
-    return pc.strptime(texts, pattern, "s", error_is_null=True)
+    dates = pc.strptime(texts, pattern, "s", error_is_null=True)
+    return pc.if_else(pc.less(pc.year(dates), 100), None, dates)  # %Y reads 24 as the year 24
 
 
 def _first(mask: pa.Array, texts: pa.Array, first_row: int) -> Example | None:

@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -32,7 +33,7 @@ class Storage:
                 self._copy(stream, "unpacked")
         elif self._starts_with(b"PK\x03\x04"):
             self._unzip()
-        self.is_parquet = self._starts_with(b"PAR1")
+        self.is_parquet = self._starts_with(rb"PAR1[^\s!-~]")  # not a column called PAR1
         if encoding and not self.is_parquet:
             with pa.transcoding_input_stream(self.open(), encoding, "utf-8") as stream:
                 self._copy(stream, "decoded")
@@ -59,5 +60,8 @@ class Storage:
             names = [n for n in archive.namelist() if not n.endswith("/") and "__MACOSX" not in n]
             if len(names) != 1:
                 raise InputError("is a workbook or an archive of many files; save one table as CSV")
-            with archive.open(names[0]) as stream:
-                self._copy(stream, "unpacked")
+            try:
+                with archive.open(names[0]) as stream:
+                    self._copy(stream, "unpacked")
+            except (RuntimeError, zlib.error) as error:  # a password, another method, or damage
+                raise InputError(f"cannot be unpacked: {error}") from error

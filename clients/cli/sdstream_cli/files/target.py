@@ -1,6 +1,7 @@
 """The column of labels: which rows have one, and whether they can be learned as they stand."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 
@@ -15,6 +16,7 @@ from sdstream_cli.files.cells import distinct_values, read_class
 SORTED_BY_CHANCE = 1e-4
 FEW_CLASSES = 50
 FEW_ROWS = 20
+AMOUNT = re.compile(r"[$€£]?-?(0|[1-9][\d.,]*|0[.,]\d+) ?[%$€£]?")  # also 12,5 and $3.50
 
 
 class Target:
@@ -58,7 +60,9 @@ class Target:
         counts, rows = self.counts, self.counts.total()
         if not rows:
             raise InputError(f"no row has a label in column {self._name!r}")
-        new_numbers = sum(type(c) is int and str(c) not in self._known for c in counts)
+        new_numbers = sum(
+            bool(AMOUNT.fullmatch(str(c))) for c in counts if str(c) not in self._known
+        )
         if new_numbers > max(FEW_CLASSES, rows / 4):
             raise InputError(
                 f"column {self._name!r} is not a class: {rows:,} rows hold {len(counts):,} "
@@ -94,6 +98,11 @@ class Target:
             self._known[typed] = self._known[known]
             self.counts[self._known[known]] += self.counts.pop(typed)
         return adopted
+
+    def strangers(self) -> list[Label]:
+        """The file's classes, if the model has some and none of them is among these."""
+        known = set(self._known.values())
+        return list(self.counts) if known and known.isdisjoint(self.counts) else []
 
     def lookalikes(self) -> list[str]:
         """Classes that differ from another only in letter case."""
