@@ -255,6 +255,17 @@ def test_a_stray_word_among_numbers_is_pointed_out(read, capsys):
     assert "column 'a' has text among its numbers; '#REF!'" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("cell", ["${}.50", "{} kg", "{}%", "1 2{}"])
+def test_numbers_with_units_are_pointed_out(read, capsys, cell):
+    read("a,y\n" + "".join(f"{cell.format(i)},{i % 2}\n" for i in range(10, 40)))
+    assert "column 'a' has numbers with units" in capsys.readouterr().err
+
+
+def test_a_label_with_a_stray_point_is_pointed_out(read, capsys):
+    read("a,y\n1,ok\n2,ok.\n")
+    assert "different classes: ok, ok." in capsys.readouterr().err
+
+
 def test_columns_take_the_models_spelling_of_their_names(read):
     assert read("AMOUNT,y\n1,p\n", features=["Amount"]) == [({"Amount": 1}, "p")]
 

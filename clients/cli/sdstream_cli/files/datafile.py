@@ -2,6 +2,7 @@
 
 import difflib
 import lzma
+import re
 import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -29,6 +30,8 @@ from sdstream_cli.files.storage import Storage
 from sdstream_cli.files.target import Target
 
 MANY_ROWS = 200
+FEW_WORDS = 20
+WITH_UNIT = re.compile(r"[$€£] ?-?\d[\d.,]*|-?\d[\d.,]* ?[%$€£]|-?\d[\d.,]*\s\S{1,4}")
 
 
 @dataclass(frozen=True)
@@ -261,6 +264,8 @@ class DataFile:
         if np.isnan(numbers).mean() < 0.5:
             hint = " (--categorical if all are codes)" if words[0].isdigit() else ""
             remark = f"has text among its numbers{hint}"
+        elif len(words) > FEW_WORDS and all(map(WITH_UNIT.fullmatch, words[:FEW_WORDS])):
+            remark = "has numbers with units or gaps"
         elif len(words) > max(MANY_ROWS, len(numbers) / 2):
             remark = "has other text in most rows (--ignore it if these are ids)"
         else:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable
 
@@ -105,7 +106,11 @@ class Target:
         return list(self.counts) if known and known.isdisjoint(self.counts) else []
 
     def lookalikes(self) -> list[str]:
-        """Classes that differ from another only in letter case."""
+        """Classes that differ from another only in letter case or width, or a final point."""
         texts = {label for label in (*self.counts, *self._known.values()) if isinstance(label, str)}
-        spellings = Counter(text.casefold() for text in texts if len(text) > 1)
-        return sorted(text for text in texts if spellings[text.casefold()] > 1)
+        spellings = Counter(_loosely(text) for text in texts if len(text) > 1)
+        return sorted(text for text in texts if spellings[_loosely(text)] > 1)
+
+
+def _loosely(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold().removesuffix(".")
