@@ -58,7 +58,6 @@ class Estimator(base.Classifier):
         self._totals = np.zeros(0)  # weight per class, kept only when balanced
         self._columns = Columns(self.categorical)
         self._weights = Weights()
-        self._class, self._weight = np.zeros(1, np.int32), np.zeros(1)  # of a single row
         self._lock = model_lock()
 
     # What a subclass provides
@@ -93,14 +92,14 @@ class Estimator(base.Classifier):
 
     def _learn_row(self, number: int, weight: float) -> None:
         """Learn `self._columns.row`."""
-        self._class[0], self._weight[0] = number, weight
-        self._learn(self._columns.row, self._class, self._weight, _NO_ROWS)
+        self._learn(self._columns.row, np.array([number], np.int32), np.array([weight]), _NO_ROWS)
 
-    def _predict_row(self) -> Floats:
-        """The probabilities of `self._columns.row`, in one dimension."""
+    def _predict_row(self) -> list[float]:
+        """The probabilities of `self._columns.row`."""
         out = np.empty((1, len(self.classes)))
         self._predict(self._columns.row, out)
-        return out[0]  # type: ignore[no-any-return]
+        proba: list[float] = out[0].tolist()
+        return proba
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
@@ -167,10 +166,11 @@ class Estimator(base.Classifier):
                 return
             if w != 1.0 or self._weights.history is not None:
                 w = self._weights.relative(np.array([w]), 1, self.rows_learned).item()
-            self._learn_row(number, w)
+            # Ctrl-C is noticed as the kernel returns, and the row must have been counted by then.
             self.rows_learned += 1
             if self.balanced:
                 self._totals[number] += w
+            self._learn_row(number, w)
 
     def predict_proba_one(self, x: Any, **kwargs: Any) -> dict[Any, float]:
         """The probability of every class seen so far."""
@@ -184,19 +184,15 @@ class Estimator(base.Classifier):
             return self.classes[proba.index(max(proba))] if proba else None
 
     def _answer(self, x: Any) -> list[float]:
-        self._fill(x)
+        if not self._columns.fill_quickly(x):
+            self._columns.fill_row(read_row(x))
         if not self.classes:
             return []
         proba = self._predict_row()
         if self.balanced:
-            balance(proba.reshape(1, -1), self._totals, _NO_CLASSES, _NO_WEIGHTS)
-        return proba.tolist()  # type: ignore[no-any-return]
-
-    def _fill(self, x: Any) -> None:
-        """Put a row that is not being learned in `self._columns.row`."""
-        columns = self._columns
-        if not columns.fill_quickly(x):
-            columns.fill_row(read_row(x))
+            balance(row := np.array([proba]), self._totals, _NO_CLASSES, _NO_WEIGHTS)
+            proba = row[0].tolist()
+        return proba
 
     # Many rows
 

@@ -21,6 +21,7 @@ REVIEW_ROWS = 1_024  # counted rows between two reviews of who deserves a column
 MOST_WAITING = 65_536
 SPARE_WORDS = 16_384
 
+_BUILTIN = frozenset({float, int, bool})
 _PLAIN = PLAIN_NUMBERS - {Moment}
 _WORDS = _PLAIN | {str, type(None)}
 
@@ -46,6 +47,7 @@ class Columns:
         self._since_review = 0
         self._last_id = 0  # of the dict that `row` was last filled from
         self._last_values: tuple[Any, ...] = ()
+        self._were_builtin = False
         self._rebuild()
 
     @property
@@ -63,12 +65,18 @@ class Columns:
             if id(x) == self._last_id and values == self._last_values:
                 return True
             self._last_id, self._last_values = 0, values
-            if not _PLAIN.issuperset(map(type, values)):
-                if not _WORDS.issuperset(map(type, values)):
-                    return False
+            # A sum is the quickest proof that all are Python's numbers, if they were last time.
+            were_builtin, self._were_builtin = self._were_builtin, False
+            if were_builtin and type(sum(values, 0.0)) is float:
+                self._were_builtin = True
+            elif (kinds := set(map(type, values))) <= _PLAIN:
+                self._were_builtin = kinds <= _BUILTIN
+            elif kinds <= _WORDS:
                 values = tuple(map(self.words.get, values, values))
+            else:
+                return False
             self._pack(self._bytes, 0, *values)
-        except (KeyError, struct.error, TypeError, ValueError):  # the last two: odd values' `==`
+        except (KeyError, struct.error, TypeError, ValueError, OverflowError):
             return False
         self._last_id = id(x)
         return True

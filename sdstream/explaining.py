@@ -29,7 +29,8 @@ class Explaining(Estimator):
                     next(iter(self.classes), None), len(proba) * 1.0, None, 0.0, [], {}
                 )
             best, rival = np.argsort(-proba, kind="stable")[:2].tolist()
-            score, unbalanced = (self._lead(p, best, rival) for p in (proba, self._predict_row()))
+            plain = np.array(self._predict_row())
+            score, unbalanced = (self._lead(p, best, rival) for p in (proba, plain))
             rules, named = self._reasons(best, rival, top)
             others = unbalanced - sum(named.values()) - sum(rule.vote for rule in rules)
             rest = {"all other votes": others} | named

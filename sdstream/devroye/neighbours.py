@@ -16,7 +16,7 @@ from sdstream.devroye.space import GROUP, Space, settle, tally
 from sdstream.explanation import Rule
 from sdstream.modelfile import expect, expect_array
 from sdstream.rectangles.wording import feature_name
-from sdstream.rows import Label, Name, Row
+from sdstream.rows import Label, Name, Row, read_row
 from sdstream.settings import one_of, whole
 
 TRIAL_STRIDE = 16  # one row in this many of a common class tries out every smoothing
@@ -76,7 +76,7 @@ class NeighbourRule(PointRule):
         """The stored rows with most say in the answer for `x`; of equals, the nearest first."""
         top = whole("top", top, 0, 2**62)
         with self._lock:
-            self._fill(x)
+            self._columns.fill_row(read_row(x))
             return self._voters(top, range(len(self.classes))) if self.classes else []
 
     def _voters(self, top: int, classes: Sequence[int]) -> list[Neighbour]:

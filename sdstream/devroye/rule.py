@@ -56,11 +56,13 @@ class PointRule(Explaining):
     def _take(self, row: Floats, number: int, weight: float) -> None:
         points = self._points
         if points.is_cramped:
-            self._resize(points.seen * 3 // 2)
+            with self._changing():
+                self._resize(points.seen * 3 // 2)
         self._add(row, number, weight)
         if points.seen >= self._next_review:
-            self._next_review = points.seen + max(points.held // REVIEW_SHARE, 1)
-            self._review()
+            with self._changing():
+                self._next_review = points.seen + max(points.held // REVIEW_SHARE, 1)
+                self._review()
 
     def _decode(self, cells: Floats, texts: dict[int, str]) -> Row:
         names, bits, is_text = self._columns.names, cells.view(np.int64), are_categories(cells)

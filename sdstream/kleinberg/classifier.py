@@ -179,13 +179,14 @@ class KleinbergClassifier(Explaining):
     def _learn(self, cells: Floats, classes: Classes, weights: Floats, out: Floats) -> None:
         collection, model = self._collection, self._collection.learner
         while (n := collection.round_end - model.ring.rows) <= len(cells):
-            observe(model.address, cells[:n], classes[:n], weights[:n], out[:n], _LEARN)
+            with self._changing():
+                observe(model.address, cells[:n], classes[:n], weights[:n], out[:n], _LEARN)
+                collection.end_round()
+                if model.ring.rows >= collection.next_recut:
+                    collection.lay_out(self._columns.width, [])
+                    collection.make_room(len(model.priors))
+                collection.start_round()
             cells, classes, weights, out = cells[n:], classes[n:], weights[n:], out[n:]
-            collection.end_round()
-            if model.ring.rows >= collection.next_recut:
-                collection.lay_out(self._columns.width, [])
-                collection.make_room(len(model.priors))
-            collection.start_round()
         observe(model.address, cells, classes, weights, out, _LEARN)
 
     def _predict(self, cells: Floats, out: Floats) -> None:

@@ -11,6 +11,7 @@ from sdstream.frames import probabilities_like
 from sdstream.kleinberg.classifier import KleinbergClassifier
 from sdstream.kleinberg.discriminant import VACANT
 from sdstream.rectangles.covers import unpacked
+from sdstream.rows import read_row
 
 N_RECTANGLES = 256
 
@@ -63,7 +64,7 @@ class StochasticEmbedding(base.Transformer):
 
     def transform_one(self, x: Any) -> dict[Any, float]:
         with self.model._lock:
-            self.model._fill(x)
+            self.model._columns.fill_row(read_row(x))
             names, values = self._embed(self.model._columns.row)
             return dict(zip(names, values[0].tolist(), strict=True))
 

@@ -32,22 +32,18 @@ def kernel(function: F) -> F:
     return cast(F, dispatcher)
 
 
-def step(function: F) -> F:
-    """Compile a function that only kernels call. It is cached as part of them."""
-    return cast(F, _step(function))
-
-
 def tight(function: F) -> F:
-    """A `step` that makes no arrays. It counts no references, so it compiles and runs faster."""
-    return cast(F, _step(function, _nrt=False))
+    """Compile a function that only kernels call. It makes no arrays, and counts no references."""
+    return cast(F, _step(function, is_inlined=False))
 
 
 def inline(function: F) -> F:
-    """A small `tight` step that always becomes part of its caller."""
-    return cast(F, _step(function, _nrt=False, forceinline=True))
+    """A small `tight` function that always becomes part of its caller."""
+    return cast(F, _step(function, is_inlined=True))
 
 
-def _step(function: Any, **options: bool) -> Any:
+def _step(function: Any, is_inlined: bool) -> Any:
+    options = {"_nrt": False, "forceinline": is_inlined}
     dispatcher = numba.njit(**_OPTIONS, **options, no_cpython_wrapper=True)(function)
     resolve = dispatcher.get_call_template
     # numba would compile the step again for each constant and integer width that it is given.

@@ -115,7 +115,7 @@ class State:
             if name in values:
                 setattr(self, name, values.pop(name))
             elif isinstance(kind, types.Array):
-                setattr(self, name, np.empty((0,) * kind.ndim, _dtype(kind)))
+                vars(self)[name] = np.empty((0,) * kind.ndim, _dtype(kind))  # the block is zeros
         if values:
             raise TypeError(f"{type(self).__name__} has no fields {sorted(values)}")
 

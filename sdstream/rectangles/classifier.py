@@ -16,6 +16,7 @@ from sdstream.rectangles import insight, layout, learner, saving, workers
 from sdstream.rectangles.covers import cover_words
 from sdstream.rectangles.handover import IDLE, RUNNING
 from sdstream.rectangles.job import work
+from sdstream.rectangles.learner import Rows
 from sdstream.rectangles.pairs import derive_all
 from sdstream.rectangles.sizes import SIZES
 from sdstream.rows import Name
@@ -73,6 +74,7 @@ class SDClassifier(Estimator):
         self.background = one_of("background", background, (True, False))
         self._learner = layout.make_learner(SIZES[size], seeded(seed))
         self._named = 0  # columns that have held a feature
+        self._bind_row()
 
     def explain_one(self, x: Any, top: int = 5) -> Explanation:
         """The `top` rectangles that weigh most in the answer for `x`, and the rest of its score."""
@@ -114,12 +116,31 @@ class SDClassifier(Estimator):
             layout.make_room(model, size)
         if renamed:
             model.next_recut = min(model.next_recut, model.ring.rows + max(64, width))
+        self._bind_row()
+
+    def _bind_row(self) -> None:
+        cells, out = self._columns.row, np.empty((1, len(self.classes)))
+        self._asked = Rows(cells=cells, out=out)
+        self._told = Rows(cells=cells, classes=np.zeros(1, np.int32), weights=np.zeros(1))
+        # Python reads and writes single numbers faster through these than through numpy.
+        self._views: tuple[Any, ...] = self._told.classes.data, self._told.weights.data, out[0].data
+
+    def _learn_row(self, number: int, weight: float) -> None:
+        classes, weights, _ = self._views
+        classes[0], weights[0] = number, weight
+        if learner.learn(self._learner.address, self._told.address, 0):
+            self._between_rounds()
+
+    def _predict_row(self) -> list[float]:
+        model = self._learner
+        learner.predict(model.address, model.reading.address, self._asked.address)
+        proba: list[float] = self._views[2].tolist()
+        return proba
 
     def _learn(self, cells: Floats, classes: Classes, weights: Floats, out: Floats) -> None:
-        model = self._learner
-        while (done := -learner.learn(model.address, cells, classes, weights, out)) > 0:
+        rows, done = Rows(cells=cells, classes=classes, weights=weights, out=out), 0
+        while done := learner.learn(self._learner.address, rows.address, done):
             self._between_rounds()
-            cells, classes, weights, out = cells[done:], classes[done:], weights[done:], out[done:]
 
     def _between_rounds(self) -> None:
         model = self._learner
@@ -142,16 +163,18 @@ class SDClassifier(Estimator):
         learner.next_round(self._learner.address, False)
 
     def _predict(self, cells: Floats, out: Floats) -> None:
-        model = self._learner
-        if len(cells) < SHARED_ROWS or not self.background or not workers.n_threads():
-            return learner.predict(model.address, model.reading.address, cells, out)
-        n = min(workers.n_threads() + 1, 2 * len(cells) // SHARED_ROWS)
-        readings = [model.reading, *(layout.make_reading(model) for _ in range(n - 1))]
-        parts = np.array_split(cells, n), np.array_split(out, n)
+        model, n = self._learner, 1
+        if self.background and len(cells) >= SHARED_ROWS:
+            n = min(workers.n_threads() + 1, 2 * len(cells) // SHARED_ROWS)
 
         def predict(k: int) -> None:
-            learner.predict(model.address, readings[k].address, parts[0][k], parts[1][k])
+            part = slice(k * len(cells) // n, (k + 1) * len(cells) // n)
+            rows = Rows(cells=cells[part], out=out[part])
+            learner.predict(model.address, readings[k].address, rows.address)
 
+        readings = [model.reading, *(layout.make_reading(model) for _ in range(n - 1))]
+        if n == 1:
+            return predict(0)
         threads = [Thread(target=predict, args=[k]) for k in range(1, n)]
         with signals_held():
             for thread in threads:
@@ -188,4 +211,5 @@ class SDClassifier(Estimator):
     def _restore(self, state: dict[str, Any]) -> None:
         size, self._named = SIZES[self.size], len(self._columns.slots)
         self._learner = saving.restore(state, size, self._columns.width, len(self.classes))
+        self._bind_row()
         self._consider_workers()

@@ -10,7 +10,7 @@ from sdstream.explanation import Explanation, Rule
 from sdstream.native.state import F8, I8, U2, F8x2, U8x2
 from sdstream.rectangles import layout, mix
 from sdstream.rectangles.index import EXTRA_LINES
-from sdstream.rectangles.learner import COUNT_FLOOR, Learner, predict
+from sdstream.rectangles.learner import COUNT_FLOOR, Learner, Rows, predict
 from sdstream.rectangles.ring import last_rows
 from sdstream.rectangles.wording import Wording
 from sdstream.rows import Label
@@ -108,9 +108,9 @@ def importances(model: Learner, width: int) -> F8:
     reading.margin = 0  # these rows would be their own nearest neighbours
 
     def loss(rows: F8x2) -> float:
-        out = np.empty(truth.shape)
-        predict(model.address, reading.address, rows, out)
-        return float(np.square(out - truth).sum())
+        batch = Rows(cells=rows, out=np.empty(truth.shape))
+        predict(model.address, reading.address, batch.address)
+        return float(np.square(batch.out - truth).sum())
 
     base, losses = loss(cells), np.zeros(width)
     order = np.random.default_rng(0).permutation(len(cells))

@@ -47,6 +47,15 @@ RECENT_FADE = 0.996
 RECENT_RATE = 8
 
 
+class Rows(State):
+    """A call's arrays. Those of a single row are bound once, which saves a microsecond a row."""
+
+    cells: F8x2
+    classes: I4
+    weights: F8
+    out: F8x2
+
+
 class Reading(State):
     """What the model makes of one row."""
 
@@ -145,7 +154,8 @@ def _answer(reading: Reading, out: F8x2, i: int) -> None:
 
 
 @kernel
-def predict(address: int, reading_address: int, cells: F8x2, out: F8x2) -> None:
+def predict(address: int, reading_address: int, rows_address: int) -> None:
+    cells, out = opened(Rows, rows_address).cells, opened(Rows, rows_address).out
     model, reading = opened(Learner, address), opened(Reading, reading_address)
     for i in range(len(cells)):
         read(model, reading, cells, i)
@@ -154,11 +164,14 @@ def predict(address: int, reading_address: int, cells: F8x2, out: F8x2) -> None:
 
 
 @kernel
-def learn(address: int, cells: F8x2, classes: I4, weights: F8, out: F8x2) -> int:
-    """Learn rows until they end or Python is needed: to recut, or to call a worker."""
-    model = opened(Learner, address)
-    reading, ring = model.reading, model.ring
-    for i in range(len(cells)):
+def learn(address: int, rows_address: int, start: int) -> int:
+    """Learn the rows from `start`, and return 0.
+
+    Where Python is needed, to recut or to call a worker, stop and return the next row's number.
+    """
+    model, rows = opened(Learner, address), opened(Rows, rows_address)
+    reading, ring, cells, out = model.reading, model.ring, rows.cells, rows.out
+    for i in range(start, len(cells)):
         is_read = reading.is_current != 0
         for f in range(cells.shape[1] if is_read else 0):
             is_read &= cell_bits(cells[i, f]) == cell_bits(reading.cells[0, f])
@@ -167,13 +180,13 @@ def learn(address: int, cells: F8x2, classes: I4, weights: F8, out: F8x2) -> int
         reading.is_current = 0
         if len(out):
             _answer(reading, out, i)
-        _update(model, classes[i], np.float32(weights[i]))
+        _update(model, rows.classes[i], np.float32(rows.weights[i]))
         if ring.rows >= model.round_end:
             finish(model.job)
             _next_round(model, ring.rows < model.next_recut)
             if ring.rows >= model.next_recut or (model.wants_worker and not model.job.has_worker):
-                return -(i + 1)
-    return len(cells)
+                return i + 1
+    return 0
 
 
 @tight
