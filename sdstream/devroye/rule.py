@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from sdstream.base import Classes
 from sdstream.batches import Floats
 from sdstream.cells import are_categories
+from sdstream.core import Classes
 from sdstream.devroye.points import TILE, UNLIMITED, Points, put
 from sdstream.explaining import Explaining
 from sdstream.explanation import shown

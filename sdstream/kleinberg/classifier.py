@@ -6,8 +6,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sdstream.base import Classes, Estimator
+from sdstream.base import Estimator
 from sdstream.batches import Floats, read_batch, read_labels, read_weights
+from sdstream.core import Classes
 from sdstream.errors import InputError
 from sdstream.explaining import Explaining
 from sdstream.explanation import Rule

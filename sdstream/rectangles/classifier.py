@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from sdstream.base import Classes, Estimator
+from sdstream.base import Estimator
 from sdstream.batches import Floats
+from sdstream.core import Classes
 from sdstream.explanation import MOST_RULES, Explanation, Rule
 from sdstream.guards import signals_held
 from sdstream.native.rng import check_seed, seeded
