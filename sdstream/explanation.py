@@ -71,7 +71,7 @@ class Explanation:
         lines = [
             f"{shown(self.label)} ({self.probability:.1%}), rather than {shown(self.rival)}:",
             *map(str, self.rules),
-            *(f"{vote:+8.3f}  {name}" for name, vote in self.rest.items()),
+            *(f"{vote:+8.3f}  {name}" for name, vote in self.rest.items() if abs(vote) >= 5e-4),
             f"{self.score:+8.3f}  in all",
         ]
         return "\n".join(lines)

@@ -106,7 +106,7 @@ def read_text(text: str) -> float | str:
         except ValueError:
             pass
     if not text.isascii():  # an accent may be saved as part of its letter, or after it
-        text = unicodedata.normalize("NFC", text)
+        text = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
     if len(text) > _LONGEST_CATEGORY:
         return f"{text[:200]}…{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}"
     return text

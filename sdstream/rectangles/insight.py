@@ -44,7 +44,7 @@ def explain(
     votes = per_class[:, best] - per_class[:, rival]
 
     # Growth makes many near copies, each with a small vote. Those that test the same features
-    # and vote the same way are one rule, worded as the heaviest of them.
+    # and vote the same way are one rule, worded as the one that the counts best bear out.
     index = model.job.indexes[model.job.live]
     tested, alike = _tested(model, index, slots), dict[tuple[bytes, bool], list[int]]()
     for k in np.argsort(-abs(votes), kind="stable").tolist():
@@ -53,7 +53,10 @@ def explain(
     chosen.sort(key=lambda ks: -votes[ks].sum())
     wording, rules = Wording(model.bins, model.ring, columns, reading.row[0], model.pairs), []
     for ks in chosen:
-        text, slot = wording.rectangle(index, slots[ks[0]]), slots[ks[0]]
+        held = counts[ks] / model.count_gains[slots[ks], None]
+        favoured = held[:, best if votes[ks[0]] > 0 else rival]
+        slot = slots[ks[np.argmax(favoured * (favoured / (held.sum(axis=1) + 1)) ** 2)]]
+        text = wording.rectangle(index, slot)
         rules.append(
             Rule(
                 text, classes[best], _counts(model, classes, slot), float(votes[ks].sum()), len(ks)
@@ -93,7 +96,7 @@ def strongest_rules(
             text = wording.rectangle(index, slot)
             rule = Rule(text, classes[c], _counts(model, classes, slot), float(lifts[slot, c]))
             found.setdefault(text, rule)
-        rules += found.values()
+        rules += sorted(found.values(), key=lambda rule: -rule.vote)
     return rules
 
 
