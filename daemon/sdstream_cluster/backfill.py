@@ -40,7 +40,7 @@ def read(
             yield _block(n_pieces)
 
     files = ray.data.from_items(list(paths), override_num_blocks=len(paths))
-    tasks = ray.data.TaskPoolStrategy(size=n_tasks)
+    tasks = ray.data.TaskPoolStrategy(size=min(n_tasks, len(paths)))  # or Ray prints a warning
     dataset = files.map_batches(read_blocks, batch_size=None, batch_format="pyarrow", compute=tasks)
     blocks, by_file = list(dataset.materialize().to_arrow_refs()), []
     while blocks:  # each file ends in the count of its pieces

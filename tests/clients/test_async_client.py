@@ -1,6 +1,7 @@
 import asyncio
 
 import numpy as np
+import psutil
 import pytest
 
 from sdstream_client import AsyncClient, Client, errors
@@ -53,3 +54,12 @@ def test_concurrent_writes_ride_out_a_restart_exactly_once(served, remote):
         return await remote.stats()
 
     assert asyncio.run(scenario())["rows_learned"] == 500
+
+
+def test_calls_about_many_models_share_one_limit_on_connections(remote):
+    async def scenario():
+        await asyncio.gather(*(remote.for_model(f"m{i}").hello() for i in range(300)))
+
+    before = psutil.Process().num_fds()
+    asyncio.run(scenario())
+    assert psutil.Process().num_fds() - before < 300

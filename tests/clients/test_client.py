@@ -152,6 +152,16 @@ def test_a_batch_repeated_under_its_name_is_learned_once(client, served):
     assert client.stats()["rows_learned"] == 22_010
 
 
+def test_neighbours_are_those_of_the_rule_in_the_process(client):
+    client.create_model("knn")
+    local = sdstream.create("knn")
+    rows = [{("a", 1): i, "b": "xy"[i % 2], "c": dt.date(2020, 1, 1 + i)} for i in range(20)]
+    for model in (client, local):
+        model.learn_many(rows, [i > 9 for i in range(20)])
+    found = [vars(near) for near in client.neighbours(rows[7], top=3)]
+    assert found and found == [vars(near) for near in local.neighbours(rows[7], top=3)]
+
+
 def test_late_labels_are_joined_by_id(client):
     client.create_model(retention=dt.timedelta(days=3))
     assert client.predict_one({"a": 1}, id="first") is None

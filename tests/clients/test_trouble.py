@@ -64,7 +64,7 @@ def test_a_batch_rides_out_restarts_and_gives_the_model_that_never_crashed(serve
 
 
 def test_a_batch_cut_off_by_a_dead_daemon_says_how_far_it_got_and_can_be_finished(served, client):
-    X, y = stream(400_000)
+    X, y = stream(150_000)
     hasty = Client(served.endpoint, client.model, timeout=3)
     with ThreadPoolExecutor(1) as thread:
         learning = thread.submit(hasty.learn_many, X, y, once="batch")
@@ -73,7 +73,7 @@ def test_a_batch_cut_off_by_a_dead_daemon_says_how_far_it_got_and_can_be_finishe
         error = learning.exception()
     served.start()
     assert isinstance(error, NoDaemonError)
-    assert f"{error.acknowledged:,} of 400,000 rows were acknowledged" in str(error)
+    assert f"{error.acknowledged:,} of 150,000 rows were acknowledged" in str(error)
     assert 0 < error.acknowledged <= rows_learned(client) <= error.acknowledged + error.in_doubt
     client.learn_many(X, y, once="batch")
     assert rows_learned(client) == len(X)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from sdstream import InputError, SDClassifier
-from sdstream_client import Client, ReplyTimeoutError, errors
+from sdstream_client import BufferedWriter, Client, ReplyTimeoutError, errors
 from tests.clients.helpers import frozen, rows_of, stream
 from tests.daemons import eventually
 
@@ -62,6 +62,18 @@ def test_a_failed_batch_stops_the_writer_which_hands_back_the_rest(served, clien
     assert writer.unacknowledged() == [({"a": a}, 0, 1) for a in range(1, 7)]
     with pytest.raises(errors.DaemonError):
         writer.close()
+
+
+@pytest.mark.parametrize(
+    ("callback", "error"), [(sys.exit, SystemExit), (BufferedWriter.flush, RuntimeError)]
+)
+def test_a_callback_that_exits_or_calls_its_writer_is_an_error_and_no_hang(client, callback, error):
+    with (
+        pytest.raises(error) as caught,
+        client.writer(on_acknowledged=lambda n_rows: callback(writer)) as writer,
+    ):
+        writer.learn_one({"a": 1}, True)
+    assert (caught.value.acknowledged, caught.value.in_doubt) == (1, 0)
 
 
 LEFT_OPEN = """

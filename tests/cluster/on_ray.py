@@ -58,7 +58,8 @@ def test_a_fault_in_a_file_is_one_line_that_names_it(nodes, tmp_path):
     (tmp_path / "rows.csv").write_text("a,label\n1,x\n")
     train = nodes.sdstream("train", tmp_path / "rows.csv", "-t", "lable", "-o", tmp_path / "model")
     said = train.communicate(timeout=120)[1]
-    assert "has no column 'lable'; did you mean 'label'?" in said and "Traceback" not in said
+    assert "has no column 'lable'; did you mean 'label'?" in said
+    assert "Traceback" not in said and "Warning" not in said
     assert train.returncode == 2 and not (tmp_path / "model").exists()
 
 

@@ -20,9 +20,10 @@ class AsyncClient(Learning, Managing):
     _turns: tuple[asyncio.AbstractEventLoop, asyncio.Semaphore] | None = None
 
     async def _run(self, plan: Plan[Any]) -> Any:
-        loop, turns = asyncio.get_running_loop(), self._turns
+        owner = self._origin or self  # clients from `for_model` share its connections
+        loop, turns = asyncio.get_running_loop(), owner._turns
         if turns is None or turns[0] is not loop:  # a semaphore belongs to one loop
-            turns = self._turns = loop, asyncio.Semaphore(MAX_CALLS)
+            turns = owner._turns = loop, asyncio.Semaphore(MAX_CALLS)
         async with turns[1]:
             try:
                 socket = next(plan)

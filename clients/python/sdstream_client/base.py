@@ -92,7 +92,7 @@ class BaseClient(abc.ABC):
             "server_key": server_key,
             "max_stale": max_stale,
         }
-        self._origin: BaseClient | None = None
+        self._origin: Self | None = None
         weakref.finalize(self, self._router.close).atexit = False
 
     @abc.abstractmethod

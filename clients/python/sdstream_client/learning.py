@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable
 from operator import itemgetter
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from sdstream.batches import Floats, read_batch, read_labels, read_weights
@@ -29,6 +30,13 @@ def _probabilities(result: Message) -> dict[Any, float]:
 
 def _importances(result: Message) -> dict[Name, float]:
     return dict(zip(map(_tuples, result["names"]), result["importances"], strict=True))
+
+
+def _neighbours(result: Message) -> list[SimpleNamespace]:
+    return [
+        SimpleNamespace(**near | {"x": {_tuples(name): value for name, value in near["x"]}})
+        for near in result["neighbours"]
+    ]
 
 
 def _tuples(name: Any) -> Any:
@@ -181,6 +189,14 @@ class Learning(BaseClient):
         """Why the model predicts what it does for `x`."""
         message = {"op": "explain", "x": read_row(x), "top": top}
         return self._call("ask", message, Explanation.from_dict)
+
+    @operation
+    def neighbours(self, x: Any, top: int = 5) -> Plan[list[SimpleNamespace]]:
+        """The stored rows with most say in a neighbour rule's answer for `x`.
+
+        Each has the `row_number`, `x`, `y`, `distance` and `share` that the rule itself gives.
+        """
+        return self._call("ask", {"op": "neighbours", "x": read_row(x), "top": top}, _neighbours)
 
     @operation
     def feature_importances(self) -> Plan[dict[Name, float]]:

@@ -42,7 +42,7 @@ class BufferedWriter:
         self._sending = 0  # how many of those are on their way
         self._flush_until = 0
         self._closed = False
-        self._error: Exception | None = None
+        self._error: BaseException | None = None
         self._pid = os.getpid()
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._send_all, name="sdstream-writer", daemon=True)
@@ -52,7 +52,7 @@ class BufferedWriter:
     def learn_one(self, x: Any, y: Any, w: float = 1.0) -> None:
         """Queue a row. A bad one is refused here, and costs no other row."""
         row, label, weight = read_row(x), read_label(y), read_weight(w)
-        self._check_process()
+        self._check_caller()
         with self._changed:
             while len(self._rows) - self._sending >= self._max_rows and not self._error:
                 self._changed.wait()
@@ -69,7 +69,7 @@ class BufferedWriter:
 
     def flush(self) -> int:
         """Wait until every row given so far is acknowledged, and return `acknowledged`."""
-        self._check_process()
+        self._check_caller()
         with self._changed:
             goal = self._flush_until = self.acknowledged + len(self._rows)
             self._changed.notify_all()
@@ -98,9 +98,11 @@ class BufferedWriter:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _check_process(self) -> None:
+    def _check_caller(self) -> None:
         if self._pid != os.getpid():
             raise RuntimeError("a writer cannot cross a fork; call client.writer() in the child")
+        if threading.current_thread() is self._thread:
+            raise RuntimeError("on_acknowledged cannot call its writer, which is waiting for it")
 
     def _send_all(self) -> None:
         try:
@@ -112,9 +114,11 @@ class BufferedWriter:
                     self._acknowledge(getattr(error, "acknowledged", 0))
                     raise
                 self._acknowledge(len(batch))
-        except Exception as error:
+        except BaseException as error:  # even an exit, or the callers would wait forever
             error.add_note(f"the writer stopped after {self.acknowledged:,} acknowledged rows")
-            vars(error)["acknowledged"] = self.acknowledged
+            vars(error).update(
+                acknowledged=self.acknowledged, in_doubt=getattr(error, "in_doubt", 0)
+            )
             with self._changed:
                 self._error = error
                 self._changed.notify_all()
@@ -137,7 +141,7 @@ class BufferedWriter:
         if n_rows and self._on_acknowledged:  # first, so that `flush` returns only after it
             try:
                 self._on_acknowledged(self.acknowledged + n_rows)
-            except Exception as error:
+            except BaseException as error:
                 self._error = error
         with self._changed:
             del self._rows[:n_rows]
