@@ -186,7 +186,8 @@ class SDClassifier(Estimator):
 
     def room(self) -> int:
         model = self._learner
-        return model.round_end - model.ring.rows - int(model.job.status[0] == RUNNING)
+        is_running = RUNNING in (model.job.status[0], model.job.rehearsal_status[0])
+        return model.round_end - model.ring.rows - is_running
 
     def describe(self) -> dict[str, Any]:
         job = self._learner.job

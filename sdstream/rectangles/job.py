@@ -1,7 +1,7 @@
-"""A job grows new rectangles for a round's rows, then rehearses the settled votes.
+"""A job has two halves: it grows new rectangles, and it rehearses the settled votes.
 
-It may run on another thread. It reads only rows that had arrived when it was posted, and writes
-only to its own `Job`, so its result does not depend on when or where it runs.
+Either may run on another thread. Each reads only rows that had arrived when the job was posted,
+and nothing that the other writes, so the result does not depend on when or where they run.
 """
 
 import numpy as np
@@ -25,7 +25,8 @@ RECENT_ROWS = 1_024  # over which a new rectangle's classes are counted
 
 
 class Job(State):
-    status: I8
+    status: I8  # of growth
+    rehearsal_status: I8
     has_worker: int
     bins: Bins
     ring: Ring
@@ -43,11 +44,14 @@ class Job(State):
     haste: int
     # What lasts from job to job
     rng: U8
+    rehearsal_rng: U8
+    strengths: F4  # per rectangle, its squared settled votes as of the last round
     settled: F4x2  # per rectangle: a vote per class, its rate, and squared errors times that rate
     rates: F4
     errors: F4  # per rectangle, the sum of squared errors that it has been corrected for
     born: I8  # the row count at which each rectangle was grown
     n_live: int
+    n_installed: int  # `n_live` before this job
     n_grown: int
     sample: Sample
     recent: Sample
@@ -65,22 +69,30 @@ class Job(State):
 
 
 @tight
-def finish(job: Job) -> None:
-    """Do the posted job here unless a worker has taken it; either way, return when it is done."""
-    if exchange(job.status, POSTED, RUNNING):
-        _draw_sample(job)
-        _follow_recent(job)
-        _grow_many(job)
-        _rehearse(job)
-        exchange(job.status, RUNNING, DONE)
+def finish(job: Job, is_worker: bool) -> None:
+    """Do here each half that no other thread has taken, and return when both are done.
+
+    A worker starts with growth and the learner with rehearsal, whose index is in its cache.
+    """
+    for turn in range(2):
+        if turn != is_worker:
+            if exchange(job.status, POSTED, RUNNING):
+                _draw_sample(job)
+                _follow_recent(job)
+                _grow_many(job)
+                exchange(job.status, RUNNING, DONE)
+        elif exchange(job.rehearsal_status, POSTED, RUNNING):
+            _rehearse(job)
+            exchange(job.rehearsal_status, RUNNING, DONE)
     wait(job.status)
+    wait(job.rehearsal_status)
 
 
 @kernel
 def work(address: int, leave: I8, patience: int) -> None:
     job = opened(Job, address)
     while True:
-        finish(job)
+        finish(job, True)
         if not is_posted_soon(job.status, leave, patience):
             return
 
@@ -155,10 +167,7 @@ def _grow_many(job: Job) -> None:
         if slot == 0:
             continue
         job.fresh[slot >> 6] |= np.uint64(1) << np.uint64(slot & 63)
-        job.born[slot], job.errors[slot] = job.end, 0
-        for c in range(job.settled.shape[1]):
-            job.settled[slot, c] = 0
-        _set_rate(job, slot)
+        job.born[slot] = job.end
         counts = job.new_counts[job.n_new]
         for c in range(job.n_classes):
             counts[c] = 0
@@ -181,17 +190,15 @@ def _free_slot(job: Job) -> int:
     least, chosen = np.inf, 0
     for _ in range(8):
         slot = 1 + below(job.rng, job.n_live - 1)
-        age, strength = job.end - job.born[slot], 0.0
-        for c in range(job.n_classes):
-            strength += job.settled[slot, c] ** 2
-        worth = strength / np.sqrt(age + 1) + (1e9 if age < RECENT_ROWS else 0.0)
+        age = job.end - job.born[slot]
+        worth = job.strengths[slot] / np.sqrt(age + 1) + (1e9 if age < RECENT_ROWS else 0.0)
         if age > 0 and worth < least:
             least, chosen = worth, slot
     return chosen
 
 
 @inline
-def _set_rate(job: Job, slot: int) -> None:
+def set_rate(job: Job, slot: int) -> None:
     job.rates[slot] = np.float32(0.2) * np.sqrt(
         np.float32(job.unrest) / (job.errors[slot] + np.float32(0.8))
     )
@@ -202,13 +209,13 @@ def _set_rate(job: Job, slot: int) -> None:
 @tight
 def _rehearse(job: Job) -> None:
     ring, cover, n, sums, step = job.ring, job.cover, job.n_classes, job.sums, job.step
-    index = job.indexes[1 - job.live]
+    index, rng = job.indexes[job.live], job.rehearsal_rng
     # A new concept has much to learn, and a still one can use the time that growth leaves.
     turns = 1 + int(job.rehearsals * (1 + 4 * _youth(job) + 1.5 * (1 - job.unrest)))
     for new_row in range(max(job.start, job.oldest), job.end):
         for turn in range(turns):
             slot = slot_of(
-                ring, _draw_row(job, bits(job.rng), 256, 0.2 * job.unrest) if turn else new_row
+                ring, _draw_row(job, bits(rng), 256, 0.2 * job.unrest) if turn else new_row
             )
             find_cover(job.bins, index, ring.bins, int(np.int64(slot)), cover)
             sum_cover(job.settled, cover, sums)
@@ -219,9 +226,9 @@ def _rehearse(job: Job) -> None:
                 step[n], step[n + 1] = 0, weight * error * error
                 add_to_cover(job.settled, cover, job.rates, step)
     # Rates stay fixed during a job, which keeps square roots out of the loop over a cover.
-    for r in range(job.n_live):
+    for r in range(job.n_installed):
         job.errors[r] += job.settled[r, n + 1] / job.rates[r]
-        _set_rate(job, r)
+        set_rate(job, r)
 
 
 @tight

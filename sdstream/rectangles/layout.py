@@ -30,7 +30,11 @@ def make_learner(size: Size, rng: U8) -> Learner:
     """A learner with no columns or classes, whose one rectangle is the whole space."""
     bins, ring = blank_bins(0), Ring(bins=binned_rows(0, 0))
     index = make_index(bins, np.zeros((0, 0), np.uint64), BLOCK, 1)
-    job = Job(status=aligned(1, np.int64), ring=ring, rng=rng, indexes=index[None], n_live=1)
+    job = Job(ring=ring, indexes=index[None], n_live=1, n_installed=1)
+    # Each has a cache line of its own, since two threads write them.
+    job.status, job.rehearsal_status = aligned((2, 8), np.int64)[:, :1]
+    job.rng, job.rehearsal_rng = aligned((2, 8), np.uint64)[:, :1]
+    job.rng[:], job.rehearsal_rng[:] = rng, ~rng
     job.growth, job.rehearsals, job.haste = size.growth, size.rehearsals, size.haste
     model = Learner(bins=bins, ring=ring, job=job, mix=make_mix(), watch=make_watch())
     model.pairs = np.zeros((0, 3), np.int32)
@@ -74,8 +78,7 @@ def lay_out(model: Learner, size: Size, width: int, n_classes: int, cleared: lis
 def relevance(model: Learner) -> F8:
     """For each column, the strength of the rectangles that test it."""
     job = model.job
-    strengths = np.square(job.settled[:, : model.n_classes]).sum(axis=1) + np.float32(1e-9)
-    return share_by_feature(model.bins, job.indexes[job.live], strengths)
+    return share_by_feature(model.bins, job.indexes[job.live], job.strengths + np.float32(1e-9))
 
 
 def _choose_columns(model: Learner, width: int, cleared: list[int]) -> I4:
@@ -109,6 +112,7 @@ def resize_tables(model: Learner, n_slots: int, n: int) -> None:
         model.gains = enlarged(model.gains, (n_slots,), 0.5**0.5)
         model.count_gains = enlarged(model.count_gains, (n_slots,), 0.25)
         job.rates = enlarged(job.rates, (n_slots,), 0.4)
+        job.strengths = enlarged(job.strengths, (n_slots,))
         job.errors, job.born = enlarged(job.errors, (n_slots,)), enlarged(job.born, (n_slots,))
         votes[:, 2 * n], settled[:, n] = model.gains, job.rates
         model.votes, job.settled = votes, settled

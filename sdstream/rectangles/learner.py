@@ -22,7 +22,7 @@ from sdstream.rectangles.bins import Bins, bin_row
 from sdstream.rectangles.change import Watch, has_changed, unrest
 from sdstream.rectangles.handover import DONE, IDLE, POSTED
 from sdstream.rectangles.index import Cover, find_cover
-from sdstream.rectangles.job import NEGLIGIBLE, Job, correction, finish
+from sdstream.rectangles.job import NEGLIGIBLE, Job, correction, finish, set_rate
 from sdstream.rectangles.linear import Linear, Terms, linear_vote, move, squared_length
 from sdstream.rectangles.mix import (
     COUNTS,
@@ -182,7 +182,7 @@ def learn(address: int, rows_address: int, start: int) -> int:
             _answer(reading, out, i)
         _update(model, rows.classes[i], np.float32(rows.weights[i]))
         if ring.rows >= model.round_end:
-            finish(model.job)
+            finish(model.job, False)
             _next_round(model, ring.rows < model.next_recut)
             if ring.rows >= model.next_recut or (model.wants_worker and not model.job.has_worker):
                 return i + 1
@@ -239,15 +239,18 @@ def _next_round(model: Learner, is_posted: bool) -> None:
     n_live, is_installed = job.n_live, exchange(job.status, DONE, IDLE)
     is_new = is_installed and job.began != model.watch.began
     if is_installed:
+        job.rehearsal_status[0], job.n_installed = IDLE, n_live
         job.live, model.reading.is_current = 1 - job.live, 0
         if is_new:
             _start_over(model)
         for k in range(job.n_new):
             slot = job.new_slots[k]
-            model.count_gains[slot] = 1
+            model.count_gains[slot], job.errors[slot] = 1, 0
+            set_rate(job, slot)
             for c in range(n):
                 votes[slot, c], votes[slot, n + c] = job.new_counts[k, c], 0
-        _copy_settled(job.settled, votes, n_live, n)
+                job.settled[slot, c] = 0
+        _copy_settled(job, votes, n)
     if is_posted:  # as early as can be, since the worker is waiting
         _post(model)
     if is_installed:
@@ -256,12 +259,18 @@ def _next_round(model: Learner, is_posted: bool) -> None:
 
 
 @inline
-def _copy_settled(settled: F4x2, votes: F4x2, n_live: int, n: int) -> None:
-    for slot in range(n_live):
+def _copy_settled(job: Job, votes: F4x2, n: int) -> None:
+    settled, strengths = job.settled, job.strengths
+    for slot in range(job.n_live):
         source, target = slot * settled.shape[1], slot * votes.shape[1] + 2 * n + 1
+        last = load(settled, source + n - 1, 1)
+        store(votes, target + n - 1, last)
+        squares = zeros(np.float32, 2)
         for c in range(0, n - 1, 2):
-            store(votes, target + c, load(settled, source + c, 2))
-        store(votes, target + n - 1, load(settled, source + n - 1, 1))
+            pair = load(settled, source + c, 2)
+            store(votes, target + c, pair)
+            squares += pair * pair
+        strengths[slot] = total(squares) + total(last * last) * (n & 1)
 
 
 @inline
@@ -305,6 +314,7 @@ def _post(model: Learner) -> None:
     ring.oldest = max(ring.oldest, model.round_end - len(ring.classes))
     job.start, job.end, job.oldest = job.end, ring.rows, ring.oldest
     job.unrest = unrest(model.watch, ring.rows)
+    exchange(job.rehearsal_status, IDLE, POSTED)
     exchange(job.status, IDLE, POSTED)
 
 

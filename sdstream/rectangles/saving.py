@@ -24,7 +24,7 @@ from sdstream.rectangles.sizes import Size
 _FIELDS = {
     "learner": "votes gains count_gains round_end faded next_recut n_recuts",
     "job": "status indexes live start end oldest began rng settled rates errors born n_live "
-    "n_grown new_slots new_counts n_new",
+    "rehearsal_status rehearsal_rng strengths n_installed n_grown new_slots new_counts n_new",
     "linear": "weights centres scales",
     "mix": "weights spread offsets evidence",
     "watch": "usual_miss burstiness surprise level threshold calm began",
@@ -73,11 +73,11 @@ def restore(state: dict[str, Any], size: Size, width: int, n_classes: int) -> Le
     for part, names in _FIELDS.items():
         restore_fields(_part(model, part), names, state[part])
 
-    expect(job.status[0] in (IDLE, DONE) and job.live in (0, 1), "the job")
+    expect(job.status[0] == job.rehearsal_status[0] in (IDLE, DONE) and job.live in (0, 1), "job")
     expect(0 <= job.start <= job.end <= rows and 0 <= model.faded <= rows, "the job's rows")
     expect(0 <= job.began <= model.watch.began < max(rows, 1), "the start of the concept")
     expect(_within(model.watch.calm, rows + 1), "the start of the concept")
-    expect(0 < job.n_live <= n_slots and 0 <= job.n_new <= len(job.new_slots), "the rectangles")
+    expect(0 < job.n_installed <= job.n_live <= n_slots and 0 <= job.n_new <= len(job.new_slots), "the rectangles")
     expect(_within(job.new_slots, n_slots), "the new rectangles")
     expect(rows <= model.round_end <= rows + size.round, "the round")
     expect(0 < model.next_recut <= rows + size.recut, "the next recut")
