@@ -10,7 +10,7 @@ from benchmarks.library.streams import Run, Stream, geometric_mean, load, preque
 from benchmarks.pages import markdown_table
 from sdstream import SDClassifier
 
-PEER_SECONDS = 60
+PEER_SECONDS = 30
 
 
 def peers(stream: Stream) -> dict[str, Any]:

@@ -38,3 +38,9 @@ def below(rng: U8, n: int) -> int:
 @inline
 def uniform(rng: U8) -> float:
     return float(np.int64(bits(rng) >> np.uint64(11)) * 2.0**-53)
+
+
+@inline
+def part(luck: np.uint64, k: int, n: int) -> int:
+    """An integer below n from the k-th quarter of a word of `bits`, for n below 2**14."""
+    return int((np.int64(luck >> np.uint64(16 * k)) & 0xFFFF) * n >> 16)

@@ -4,7 +4,7 @@ import numpy as np
 
 from sdstream.native.bits import LIST_SPARE, cell_bits, list_bits, low_bits, lowest_bit
 from sdstream.native.jit import inline, tight
-from sdstream.native.rng import below
+from sdstream.native.rng import bits, part
 from sdstream.native.state import I4, U2, U8, I4x2, State, U1x2, U8x2, aligned
 from sdstream.native.vectors import equal, load, popcounts, store, total, zeros
 from sdstream.rectangles.bins import MISSING, Bins
@@ -80,11 +80,12 @@ def _draw_tests(sketch: Sketch, rows: U1x2, bins: Bins, anchor: int, n_others: i
     """Random tests that each part the anchor from a row of another class. Returns how many."""
     tests, n, subsets = sketch.tests, 0, 0
     for _ in range(sketch.tries):
-        other = sketch.others[np.uint64(below(rng, n_others))]
-        f = differing_feature(sketch, rows, anchor, other, rng)
+        luck = bits(rng)
+        other = sketch.others[np.uint64(part(luck, 0, n_others))]
+        f = differing_feature(sketch, rows, anchor, other, luck)
         if f >= 0:
             mine, theirs = rows[anchor, np.uint64(f)], rows[other, np.uint64(f)]
-            low, high = propose(mine, theirs, bins.numbers[np.uint64(f)], rng)
+            low, high = propose(mine, theirs, bins.numbers[np.uint64(f)], luck)
             tests[n, 0], tests[n, 1], tests[n, 2], tests[n, 3] = f, low, high, theirs
             subsets += low > high
             n += low <= high or subsets == 1  # a subset of categories is slow to count
@@ -116,26 +117,26 @@ def _best_test(
 
 
 @inline
-def differing_feature(sketch: Sketch, rows: U1x2, i: int, j: int, rng: U8) -> int:
+def differing_feature(sketch: Sketch, rows: U1x2, i: int, j: int, luck: np.uint64) -> int:
     """A random feature on which two rows fall in different bins, or -1 if there is none."""
     width, n = rows.shape[1], 0
     for f in range(0, width, 64):
         same = equal(load(rows, i * width + f, 64), load(rows, j * width + f, 64))
         n = list_bits(~same & low_bits(width - f), f, sketch.differing, n)
-    return int(np.int64(sketch.differing[np.uint64(below(rng, n))])) if n else -1
+    return int(np.int64(sketch.differing[np.uint64(part(luck, 1, n))])) if n else -1
 
 
 @inline
-def propose(mine: int, theirs: int, n_numbers: int, rng: U8) -> tuple[int, int]:
+def propose(mine: int, theirs: int, n_numbers: int, luck: np.uint64) -> tuple[int, int]:
     """A range of bins that holds just one of the two. An empty one asks for `_count_likely`."""
     low, high = min(mine, theirs), max(mine, theirs)
     if high <= n_numbers:
         if low == MISSING:
             return MISSING, MISSING
-        return below(rng, 2), low + below(rng, high - low)
+        return part(luck, 2, 2), low + part(luck, 3, high - low)
     if low <= n_numbers:
         return (MISSING, MISSING) if low == MISSING else (1, n_numbers)
-    choice = below(rng, 3)
+    choice = part(luck, 2, 3)
     return (mine, mine) if choice == 0 else (theirs, theirs) if choice == 1 else (1, 0)
 
 

@@ -157,10 +157,12 @@ def _grow_many(job: Job) -> None:
     job.n_new = 0
     for _ in range(min(int(pace * (job.end - job.start)) + 1, len(job.new_slots))):
         anchor = 0
-        for _ in range(33):
+        for _ in range(6):
             anchor = below(rng, n_rows)
             if uniform(rng) < sample.misses[anchor]:
                 break
+        else:
+            continue  # the model misses little, so it needs few new rectangles
         depth = 8 + below(rng, 7)
         grow(sketch, sample, job.bins, anchor, depth, 2 if n_rows > 200 else 1, rng)
         slot = _free_slot(job) if sketch.n_features else 0
@@ -211,7 +213,7 @@ def _rehearse(job: Job) -> None:
     ring, cover, n, sums, step = job.ring, job.cover, job.n_classes, job.sums, job.step
     index, rng = job.indexes[job.live], job.rehearsal_rng
     # A new concept has much to learn, and a still one can use the time that growth leaves.
-    turns = 1 + int(job.rehearsals * (1 + 4 * _youth(job) + 1.5 * (1 - job.unrest)))
+    turns = 1 + int(job.rehearsals * (1 + 3 * _youth(job) + 1.5 * (1 - job.unrest)))
     for new_row in range(max(job.start, job.oldest), job.end):
         for turn in range(turns):
             slot = slot_of(

@@ -23,7 +23,7 @@ from sdstream.rectangles.sample import make_sample
 from sdstream.rectangles.sizes import Size
 from sdstream.rectangles.tallies import table_width
 
-NEIGHBOUR_MARGIN = 5
+NEIGHBOUR_MARGIN = 4.5
 
 
 def make_learner(size: Size, rng: U8) -> Learner:

@@ -14,6 +14,7 @@ FIRST_WEIGHTS = 0.07, 0.07, 0.1, 0.4, 0.2, 0.4, 0.1
 FIRST_SPREAD = 0.1
 WANDER = 0.003  # per row, of the best weights
 LONGEST_STEP = 0.2
+MOST_RECENT = 0.45  # tuning takes every label to have come at once, which flatters this vote
 FIRST_EVIDENCE, MOST_EVIDENCE = 8, 1_000
 EVIDENCE_FADE = 0.9999  # per row
 
@@ -89,9 +90,10 @@ def tune(mix: Mix, scores: F4, p: F4, n_classes: int, y: int, weight: Float) -> 
     step *= LONGEST_STEP / max(largest(maximum(step, 0.0 - step)), LONGEST_STEP)
     weights = mix.weights
     store(weights, 0, load(weights, 0, 8) + step)
-    # A weight that went below zero is put back, and the others make up for it.
+    # A weight that left its bounds is put back, and the others make up for it.
     for vote in range(N_VOTES):
-        if weights[vote] < 0:
-            back = load(spread, 8 * vote, 8) * (weights[vote] / spread[vote, vote])
+        excess = min(weights[vote], 0) + (vote == RECENT) * max(weights[vote] - MOST_RECENT, 0)
+        if excess:
+            back = load(spread, 8 * vote, 8) * (excess / spread[vote, vote])
             store(weights, 0, load(weights, 0, 8) - back)
     store(weights, 0, maximum(load(weights, 0, 8), 0.0))

@@ -77,7 +77,10 @@ def restore(state: dict[str, Any], size: Size, width: int, n_classes: int) -> Le
     expect(0 <= job.start <= job.end <= rows and 0 <= model.faded <= rows, "the job's rows")
     expect(0 <= job.began <= model.watch.began < max(rows, 1), "the start of the concept")
     expect(_within(model.watch.calm, rows + 1), "the start of the concept")
-    expect(0 < job.n_installed <= job.n_live <= n_slots and 0 <= job.n_new <= len(job.new_slots), "the rectangles")
+    expect(
+        0 < job.n_installed <= job.n_live <= n_slots and 0 <= job.n_new <= len(job.new_slots),
+        "the rectangles",
+    )
     expect(_within(job.new_slots, n_slots), "the new rectangles")
     expect(rows <= model.round_end <= rows + size.round, "the round")
     expect(0 < model.next_recut <= rows + size.recut, "the next recut")
