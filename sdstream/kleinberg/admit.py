@@ -12,7 +12,7 @@ from sdstream.kleinberg.discriminant import Discriminant, pair_scores
 from sdstream.native.bits import low_bits
 from sdstream.native.floats import LANES, exp, leading
 from sdstream.native.jit import inline, kernel, tight
-from sdstream.native.rng import uniform
+from sdstream.native.rng import bits, uniform
 from sdstream.native.state import (
     F4,
     F8,

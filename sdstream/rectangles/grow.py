@@ -210,11 +210,11 @@ def place(sketch: Sketch, bins: Bins, edges: U8x2, slot: int, recent: Sample) ->
         for w in range(0, n_words, 8):
             store(outside, w, zeros(np.uint64, 8))
         carry = np.uint64(0)
-        for part in range(5):
-            word = sketch.rejected[k, part]
+        for j in range(5):
+            word = sketch.rejected[k, j]
             changes, carry = word ^ (word << np.uint64(1) | carry), word >> np.uint64(63)
             while changes:
-                line = bins.first[sketch.features[k]] + 64 * part + lowest_bit(changes)
+                line = bins.first[sketch.features[k]] + 64 * j + lowest_bit(changes)
                 changes &= changes - np.uint64(1)
                 flip(edges, line, slot)
                 for w in range(0, n_words, 8):

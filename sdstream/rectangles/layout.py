@@ -30,7 +30,7 @@ def make_learner(size: Size, rng: U8) -> Learner:
     """A learner with no columns or classes, whose one rectangle is the whole space."""
     bins, ring = blank_bins(0), Ring(bins=binned_rows(0, 0))
     index = make_index(bins, np.zeros((0, 0), np.uint64), BLOCK, 1)
-    job = Job(ring=ring, indexes=index[None], n_live=1, n_installed=1)
+    job = Job(ring=ring, indexes=index[None], n_live=1, n_installed=1, unrest=1.0)
     # Each has a cache line of its own, since two threads write them.
     job.status, job.rehearsal_status = aligned((2, 8), np.int64)[:, :1]
     job.rng, job.rehearsal_rng = aligned((2, 8), np.uint64)[:, :1]

@@ -24,7 +24,8 @@ from sdstream.rectangles.sizes import Size
 _FIELDS = {
     "learner": "votes gains count_gains round_end faded next_recut n_recuts",
     "job": "status indexes live start end oldest began rng settled rates errors born n_live "
-    "rehearsal_status rehearsal_rng strengths n_installed n_grown new_slots new_counts n_new",
+    "unrest rehearsal_status rehearsal_rng strengths n_installed n_grown "
+    "new_slots new_counts n_new",
     "linear": "weights centres scales",
     "mix": "weights spread offsets evidence",
     "watch": "usual_miss burstiness surprise level threshold calm began",
@@ -88,7 +89,10 @@ def restore(state: dict[str, Any], size: Size, width: int, n_classes: int) -> Le
         len(ring.classes) >= min(max(model.next_recut, model.round_end), SHORTEST_RING),
         "the ring's length",
     )
-    expect(min(model.gains.min(), model.count_gains.min(), job.rates.min()) > 0, "the gains")
+    expect(
+        min(model.gains.min(), model.count_gains.min(), job.rates.min(), job.unrest) > 0,
+        "the gains",
+    )
     return model
 
 
