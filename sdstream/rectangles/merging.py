@@ -91,7 +91,7 @@ def _checked(models: list[Any]) -> list[SDClassifier]:
 
 def _interleaved(shards: list[SDClassifier], width: int) -> tuple[I8, I8]:
     """Which shard and row come at each step. Shards give rows in proportion to all they saw."""
-    most = 2 * min(SIZES[shards[0].size].ring, RING_BYTES // (width + 1))
+    most = 4 * min(SIZES[shards[0].size].ring, RING_BYTES // (width + 1))
     seen = np.array([shard.rows_learned for shard in shards])
     rings = [shard._learner.ring for shard in shards]
     counts = np.minimum(
