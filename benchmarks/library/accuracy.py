@@ -19,6 +19,9 @@ def peers(stream: Stream) -> dict[str, Any]:
     if texts:
         one_hot = compose.Select(*texts) | preprocessing.OneHotEncoder(drop_zeros=False)
         mondrian = (compose.Discard(*texts) + one_hot) | mondrian
+    if stream.X.isna().any(axis=None):  # it needs every feature in every row
+        blanks = {name: "?" if name in stream.texts else 0.0 for name in stream.X}
+        mondrian = compose.FuncTransformer(lambda x: blanks | x) | mondrian
     return {
         "ARF": forest.ARFClassifier(seed=1, nominal_attributes=texts),
         "AMF": mondrian,
