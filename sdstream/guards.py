@@ -1,5 +1,6 @@
 """Keeps a model whole when Ctrl-C, a failure or a fork comes in the middle of a change."""
 
+import _signal  # the `signal` module's wrappers cost more than learning a row
 import os
 import signal
 import threading
@@ -44,13 +45,13 @@ def signals_held() -> Iterator[None]:
     try:
         if threading.current_thread() is threading.main_thread():
             for number in _STOPPING:
-                if callable(handler := signal.getsignal(number)):
+                if callable(handler := _signal.getsignal(number)):
                     handlers[number] = handler
-                    signal.signal(number, lambda n, frame: arrived.append((n, frame)))
+                    _signal.signal(number, lambda n, frame: arrived.append((n, frame)))
         yield
     finally:
         for held, handler in handlers.items():
-            signal.signal(held, handler)
+            _signal.signal(held, handler)
         for call in arrived:
             handlers[call[0]](*call)
 

@@ -16,7 +16,7 @@ numba spends about 60 ns on each array argument and counts references to it in e
 Python assigns arrays, and both sides read and write numbers. A field may be another `State`.
 """
 
-import functools
+import ctypes
 import math
 import typing
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeAlias, TypeVar
@@ -65,12 +65,16 @@ _WORD = ir.IntType(64)
 _LINE = 64
 
 
+def _address(array: NDArray[Any]) -> int:
+    """Faster than `array.ctypes.data`, and it refuses all but writable C-ordered arrays."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array.data)) if array.size else 0
+
+
 def aligned(shape: int | tuple[int, ...], dtype: Any, fill: float = 0) -> NDArray[Any]:
     """A new array that starts on a cache line, so that no vector load straddles two."""
     n_bytes = math.prod(shape if isinstance(shape, tuple) else (shape,)) * np.dtype(dtype).itemsize
     raw = np.zeros(n_bytes + _LINE, np.uint8)
-    start = -raw.ctypes.data % _LINE
-    array: NDArray[Any] = raw[start : start + n_bytes].view(dtype).reshape(shape)
+    array: NDArray[Any] = np.ndarray(shape, dtype, raw, -_address(raw) % _LINE)
     if fill:
         array.fill(fill)
     return array
@@ -88,11 +92,14 @@ def enlarged(array: NDArray[Any], shape: tuple[int, ...], fill: float = 0) -> ND
 class State:
     """Fields declared by annotation. Arrays start empty, and numbers at zero."""
 
+    _ints: memoryview
+    _floats: memoryview
     fields: ClassVar[dict[str, tuple[int, Any]]]  # name -> first word in the block, numba type
     _n_words: ClassVar[int]
+    _empty: ClassVar[dict[str, NDArray[Any]]]  # each array field's first value
 
     def __init_subclass__(cls) -> None:
-        cls.fields, cls._n_words = {}, 0
+        cls.fields, cls._n_words, cls._empty = {}, 0, {}
         for name, hint in typing.get_type_hints(cls, include_extras=True).items():
             if name in State.__annotations__:
                 continue
@@ -102,6 +109,7 @@ class State:
             elif typing.get_origin(hint) is Annotated:
                 dtype, ndim = hint.__metadata__
                 kind = types.Array(numba.from_dtype(dtype), ndim, "C")
+                cls._empty[name] = np.empty((0,) * ndim, dtype)
             else:
                 kind = _Pointer(hint)
             cls.fields[name] = cls._n_words, kind
@@ -109,15 +117,12 @@ class State:
 
     def __init__(self, **values: Any) -> None:
         block = aligned(self._n_words, np.int64)
-        self._ints, self._floats = block.data, block.view(np.float64).data
-        self.address = block.ctypes.data
-        for name, (_, kind) in self.fields.items():
-            if name in values:
-                setattr(self, name, values.pop(name))
-            elif isinstance(kind, types.Array):
-                vars(self)[name] = np.empty((0,) * kind.ndim, _dtype(kind))  # the block is zeros
-        if values:
-            raise TypeError(f"{type(self).__name__} has no fields {sorted(values)}")
+        vars(self).update(self._empty, _ints=block.data, _floats=block.view(np.float64).data)
+        self.address = _address(block)
+        for name, value in values.items():
+            if name not in self.fields:
+                raise TypeError(f"{type(self).__name__} has no field {name}")
+            setattr(self, name, value)
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
@@ -125,21 +130,15 @@ class State:
     if not TYPE_CHECKING:
 
         def __setattr__(self, name, value):
-            word, kind = self.fields.get(name, (0, None))
-            if isinstance(kind, types.Array):
-                fits = value.dtype == _dtype(kind) and value.ndim == kind.ndim
-                if not (fits and value.flags.carray):
-                    raise TypeError(f"{name} must be a writable {kind}")
-                for i, number in enumerate((value.ctypes.data, *value.shape)):
-                    self._ints[word + i] = number
-            elif isinstance(kind, _Pointer):
-                self._ints[word] = value.address
+            if (empty := self._empty.get(name)) is not None:
+                if value.dtype != empty.dtype or value.ndim != empty.ndim:
+                    raise TypeError(f"{name} must be {self.fields[name][1]}")
+                words = enumerate((_address(value), *value.shape), self.fields[name][0])
+                for word, number in words:
+                    self._ints[word] = number
+            elif isinstance(value, State):
+                self._ints[self.fields[name][0]] = value.address
             super().__setattr__(name, value)
-
-
-@functools.cache
-def _dtype(kind: Any) -> np.dtype[Any]:
-    return np.dtype(str(kind.dtype))
 
 
 def _number(word: int, kind: type) -> property:
