@@ -63,11 +63,14 @@ S = TypeVar("S", bound="State")
 
 _WORD = ir.IntType(64)
 _LINE = 64
+_NOTHING = np.zeros(_LINE, np.uint8)  # where empty arrays lie: a row of no features is still loaded
 
 
 def _address(array: NDArray[Any]) -> int:
     """Faster than `array.ctypes.data`, and it refuses all but writable C-ordered arrays."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(array.data)) if array.size else 0
+    if not array.size:
+        return _NOTHING.ctypes.data
+    return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
 
 
 def aligned(shape: int | tuple[int, ...], dtype: Any, fill: float = 0) -> NDArray[Any]:
