@@ -17,7 +17,7 @@ import polars as pl
 
 import sdstream
 from benchmarks.pages import machine, markdown_table, rewrite
-from sdstream.batches import read_batch, read_labels
+from sdstream.inputs.batches import read_batch, read_labels
 from sdstream_cli.files.datafile import open_file
 from sdstream_cli.files.options import FileOptions
 from tests.daemons import Daemon

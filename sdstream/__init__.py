@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from sdstream.errors import InputError, LimitError, ModelFileError
-from sdstream.kinds import KINDS, create, load, loads, warm_up
+from sdstream.estimator.kinds import KINDS, create, load, loads, warm_up
 
 if TYPE_CHECKING:
     from sdstream.devroye.knn import KNNClassifier
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from sdstream.kleinberg.classifier import KleinbergClassifier
     from sdstream.kleinberg.embedding import StochasticEmbedding
     from sdstream.kleinberg.measures import measure
-    from sdstream.rectangles.classifier import SDClassifier
-    from sdstream.rectangles.merging import merge
+    from sdstream.sd.classifier import SDClassifier
+    from sdstream.sd.merging import merge
 
 __all__ = [
     "KINDS",
@@ -50,7 +50,7 @@ _PLACES = [
     *KINDS.values(),
     "sdstream.kleinberg.embedding:StochasticEmbedding",
     "sdstream.kleinberg.measures:measure",
-    "sdstream.rectangles.merging:merge",
+    "sdstream.sd.merging:merge",
 ]
 
 

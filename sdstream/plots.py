@@ -8,13 +8,13 @@ from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from sdstream.batches import Floats
-from sdstream.cells import are_categories
 from sdstream.errors import InputError
-from sdstream.explanation import shown
-from sdstream.rectangles.classifier import SDClassifier
-from sdstream.rectangles.insight import recent_rows
-from sdstream.rows import Name
+from sdstream.explain.explanation import shown
+from sdstream.inputs.batches import Floats
+from sdstream.inputs.cells import are_categories
+from sdstream.inputs.rows import Name
+from sdstream.sd.classifier import SDClassifier
+from sdstream.sd.inspection import recent_rows
 
 STEPS = 96  # along an axis of numbers
 MOST_CATEGORIES = 20

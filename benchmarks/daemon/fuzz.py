@@ -16,10 +16,10 @@ import msgpack
 
 import sdstream
 from benchmarks.daemon.malformed import VALID
-from sdstream_client import errors, wire
-from sdstream_daemon.lessons import Lesson
+from sdstream.protocol import codec, errors
 from sdstream_daemon.request import Request, find_seq
 from sdstream_daemon.settings import Policy
+from sdstream_daemon.storage.entries import Lesson
 
 RUNS = 100_000
 HEADER_BYTES, CHECKSUM_BYTES = 12, 32
@@ -39,7 +39,7 @@ def requests():
             fields = Request(data).fields
             Policy.read(fields)
             if "ids" in fields:
-                wire.unpack_ids(fields)
+                codec.unpack_ids(fields)
             if fields["op"] != "release":  # only the daemon itself writes such a lesson
                 lesson = Lesson.read(fields)
                 lesson.named()

@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 from benchmarks.library.streams import load, prequential
 from benchmarks.pages import DOCS, markdown_table
 from sdstream import SDClassifier, merge
-from sdstream.batches import read_batch
+from sdstream.inputs.batches import read_batch
 from sdstream.rectangles.covers import unpacked
 
 STEP = 250  # rows between two looks at the rectangles

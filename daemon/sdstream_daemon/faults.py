@@ -6,7 +6,7 @@ import sqlite3
 import traceback
 
 from sdstream.errors import InputError, LimitError, ModelFileError
-from sdstream_client import errors
+from sdstream.protocol import errors
 
 log = logging.getLogger("sdstream")
 

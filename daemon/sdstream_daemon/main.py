@@ -12,18 +12,20 @@ from functools import partial
 import zmq
 
 import sdstream
-from sdstream_daemon import chores, endpoints, recovery, systemd
+from sdstream_daemon import systemd
 from sdstream_daemon.commands import command_table
 from sdstream_daemon.commands.transfers import Transfers
 from sdstream_daemon.faults import as_refusal, log
-from sdstream_daemon.keys import Keyring
+from sdstream_daemon.fronts import endpoints
+from sdstream_daemon.fronts.keys import Keyring
+from sdstream_daemon.fronts.prometheus import serve_metrics
+from sdstream_daemon.fronts.zeromq import Server
 from sdstream_daemon.meter import Meter
-from sdstream_daemon.prometheus import serve_metrics
-from sdstream_daemon.registry import Registry
-from sdstream_daemon.replica import Follower
-from sdstream_daemon.server import Server
+from sdstream_daemon.models import chores, recovery
+from sdstream_daemon.models.registry import Registry
+from sdstream_daemon.models.replica import Follower
 from sdstream_daemon.settings import Settings
-from sdstream_daemon.store import Store
+from sdstream_daemon.storage.store import Store
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 SWITCH_SECONDS = 0.0002  # the longest that another thread's Python code may hold up the server

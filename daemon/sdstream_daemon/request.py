@@ -7,8 +7,8 @@ from typing import Any, TypeGuard
 
 import msgpack
 
-from sdstream_client import wire
-from sdstream_client.errors import BadRequestError, OverLimitError, VersionError
+from sdstream.protocol import codec
+from sdstream.protocol.errors import BadRequestError, OverLimitError, VersionError
 
 MAX_CLIENT_BYTES = 64
 MAX_CONTAINERS = 250_000  # one byte on the wire can become seventy in memory
@@ -31,7 +31,7 @@ def find_seq(data: bytes) -> int | None:
 
 
 def _decode_large(data: bytes) -> Any:
-    wire.check_size(data)
+    codec.check_size(data)
     containers = itertools.count(1)
 
     def count(container: Any) -> Any:
@@ -40,13 +40,13 @@ def _decode_large(data: bytes) -> Any:
         return container
 
     try:
-        return wire.decode(data, object_hook=count, list_hook=count)
+        return codec.decode(data, object_hook=count, list_hook=count)
     except BadRequestError:
         if next(containers) <= MAX_CONTAINERS:
             raise
     raise OverLimitError(
         f"a message may hold {MAX_CONTAINERS:,} maps and arrays; "
-        f"the batch_rows limit is {wire.MAX_BATCH_ROWS:,}"
+        f"the batch_rows limit is {codec.MAX_BATCH_ROWS:,}"
     )
 
 
@@ -54,13 +54,13 @@ class Request:
     __slots__ = ("after", "client", "data", "fields", "model", "op", "seq")
 
     def __init__(self, data: bytes) -> None:
-        fields = wire.decode(data) if len(data) <= MAX_CONTAINERS else _decode_large(data)
+        fields = codec.decode(data) if len(data) <= MAX_CONTAINERS else _decode_large(data)
         if type(fields) is not dict:
             raise BadRequestError("a request must be a map")
         get = fields.get
-        if type(version := get("v")) is not int or version != wire.VERSION:
+        if type(version := get("v")) is not int or version != codec.VERSION:
             raise VersionError(
-                f"this daemon speaks protocol {wire.VERSION}, not {reprlib.repr(version)}"
+                f"this daemon speaks protocol {codec.VERSION}, not {reprlib.repr(version)}"
             )
         seq, op, name, client, after = map(get, ("seq", "op", "model", "client", "after"))
         if not _is_seq(seq):
@@ -71,10 +71,10 @@ class Request:
             raise BadRequestError(f"'client' must be a bin of at most {MAX_CLIENT_BYTES} bytes")
         if after is not None and not (client and _is_seq(after)):
             raise BadRequestError("'after' must be the 'seq' of a write by the same 'client'")
-        self.fields: wire.Message = fields
+        self.fields: codec.Message = fields
         self.data = data
         self.seq: int = seq
         self.op = op
-        self.model = wire.DEFAULT_MODEL if name is None else wire.read_model_name(name)
+        self.model = codec.DEFAULT_MODEL if name is None else codec.read_model_name(name)
         self.client = client or b""
         self.after: int | None = after

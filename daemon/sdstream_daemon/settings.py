@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from sdstream.errors import InputError
-from sdstream.rows import Label, read_label
-from sdstream_client import wire
+from sdstream.inputs.rows import Label, read_label
+from sdstream.protocol import codec
 
 DAY = 86_400.0
 
@@ -21,11 +21,11 @@ class Policy:
     score: bool = True
 
     @classmethod
-    def read(cls, fields: wire.Message) -> Self:
+    def read(cls, fields: codec.Message) -> Self:
         given = {name: value for name, value in fields.items() if value is not None}
-        values: dict[str, Any] = {"score": wire.field(fields, "score", bool, True)}
+        values: dict[str, Any] = {"score": codec.field(fields, "score", bool, True)}
         for name in given.keys() & {"retention", "label_after"}:
-            values[name] = wire.read_duration(given[name], name)
+            values[name] = codec.read_duration(given[name], name)
         if "default_label" in given:
             if "label_after" not in given:
                 raise InputError("default_label needs label_after: how long to wait for a label")

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from sdstream.batches import Floats
 from sdstream.devroye.points import GOLDEN, TILE, Points, held, tidy
-from sdstream.modelfile import expect, expect_array
+from sdstream.inputs.batches import Floats
 from sdstream.native.bits import cell_bits
 from sdstream.native.jit import inline, kernel, tight
-from sdstream.native.state import F8, I4, F8x2, State, opened
+from sdstream.native.state import F64, I32, F64x2, State, opened
+from sdstream.persistence.modelfile import expect, expect_array
 
 CUTS = 32  # tried on each column of each box
 
@@ -18,10 +18,10 @@ CUTS = 32  # tried on each column of each box
 class Boxes(State):
     """A binary tree. A box that is cut has its halves at `halves[box]` and the next number."""
 
-    columns: I4
-    cuts: F8  # the first half holds the numbers up to this, or this very category, or the missing
-    halves: I4  # 0 for a box that is whole
-    counts: F8x2  # (box, class)
+    columns: I32
+    cuts: F64  # the first half holds the numbers up to this, or this very category, or the missing
+    halves: I32  # 0 for a box that is whole
+    counts: F64x2  # (box, class)
 
     def restore(self, state: dict[str, Any], width: int, n_classes: int) -> None:
         n = len(state["halves"])
@@ -39,13 +39,13 @@ class Boxes(State):
 class _Work(State):
     points: Points
     boxes: Boxes
-    slots: I4  # each box owns a range of these
-    starts: I4
-    stops: I4
-    turns: I4  # per box: the column whose turn it is to be cut at its median
-    tried: F8  # the cuts being tried
-    sizes: F8  # rows in the first half, per cut
-    firsts: F8x2  # (class, cut): weight in the first half
+    slots: I32  # each box owns a range of these
+    starts: I32
+    stops: I32
+    turns: I32  # per box: the column whose turn it is to be cut at its median
+    tried: F64  # the cuts being tried
+    sizes: F64  # rows in the first half, per cut
+    firsts: F64x2  # (class, cut): weight in the first half
     n_features: int
     least: int  # rows in a box
     most: int
@@ -77,7 +77,7 @@ def _cell(points: Points, slot: int, column: int) -> float:
 
 
 @tight
-def _try_column(work: _Work, slots: I4, n_minority: int, column: int) -> bool:
+def _try_column(work: _Work, slots: I32, n_minority: int, column: int) -> bool:
     """Count the halves for cuts at CUTS of the rows, a third of them outside the largest class."""
     points, tried, sizes = work.points, work.tried, work.sizes
     varied = False
@@ -99,7 +99,7 @@ def _try_column(work: _Work, slots: I4, n_minority: int, column: int) -> bool:
 
 
 @tight
-def _gain(counts: F8, firsts: F8x2, k: int) -> float:
+def _gain(counts: F64, firsts: F64x2, k: int) -> float:
     """How much cut `k` lowers the Gini impurity, summed over the box's rows."""
     total = first = squares = 0.0
     for c in range(len(counts)):

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sdstream.batches import Floats
 from sdstream.devroye.nearest import ROOT_FACTORS, check_k, elect_nearest, how_many, vote_by_order
 from sdstream.devroye.neighbours import EuclideanRule
 from sdstream.devroye.rule import MAX_ROWS
 from sdstream.errors import InputError
-from sdstream.rows import Name
-from sdstream.settings import one_of, real
+from sdstream.estimator.settings import one_of, real
+from sdstream.inputs.batches import Floats
+from sdstream.inputs.rows import Name
 
 
 class KNNClassifier(EuclideanRule):

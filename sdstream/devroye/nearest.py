@@ -6,9 +6,9 @@ import numpy as np
 
 from sdstream.devroye.points import TILE, UNLIMITED, held, held_tiles
 from sdstream.devroye.space import Space, enlist
+from sdstream.estimator.settings import whole
 from sdstream.native.jit import kernel, tight
-from sdstream.native.state import F8, I4, opened
-from sdstream.settings import whole
+from sdstream.native.state import F64, I32, opened
 
 ROOT_FACTORS = (1.5, 1 / 2, 1 / 6, 1 / 18, 1 / 54)  # k is one of these times the root of n
 FINITE = 0x7F7F_FFFF  # the key of the largest float32
@@ -23,7 +23,7 @@ def how_many(k: int | None, factor: float, n: int) -> int:
 
 
 @tight
-def _count_up_to(keys: I4, bound: int) -> int:
+def _count_up_to(keys: I32, bound: int) -> int:
     count, limit = np.int32(0), np.int32(bound)
     for i in range(len(keys)):
         count = np.int32(count + (keys[i] <= limit))
@@ -31,7 +31,7 @@ def _count_up_to(keys: I4, bound: int) -> int:
 
 
 @tight
-def _kth_least(keys: I4, k: int) -> int:
+def _kth_least(keys: I32, k: int) -> int:
     """By bisection on the value: each step is a vectorised count with no branch to mispredict."""
     low, high = 0, FINITE
     while low < high:
@@ -72,7 +72,7 @@ def elect_nearest(address: int, query: int, k: int) -> float:
 
 
 @kernel
-def vote_by_order(address: int, running_sums: F8) -> None:
+def vote_by_order(address: int, running_sums: F64) -> None:
     """After `elect_nearest`, give the ith nearest `running_sums[i] - running_sums[i - 1]`."""
     space = opened(Space, address)
     keys, k = space.scratch[: space.n_voters], len(running_sums) - 1

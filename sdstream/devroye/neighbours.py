@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from sdstream.batches import Floats
 from sdstream.devroye.rule import PointRule
 from sdstream.devroye.scale import MISMATCH, Scale, locate, place_all
 from sdstream.devroye.scan import scan
 from sdstream.devroye.space import GROUP, Space, settle, tally
-from sdstream.explanation import Rule
-from sdstream.modelfile import expect, expect_array
-from sdstream.rectangles.wording import feature_name
-from sdstream.rows import Label, Name, Row, read_row
-from sdstream.settings import one_of, whole
+from sdstream.estimator.settings import one_of, whole
+from sdstream.explain.explanation import Rule
+from sdstream.explain.wording import feature_name
+from sdstream.inputs.batches import Floats
+from sdstream.inputs.rows import Label, Name, Row, read_row
+from sdstream.persistence.modelfile import expect, expect_array
 
 TRIAL_STRIDE = 16  # one row in this many of a common class tries out every smoothing
 MOST_SHOWN = 8  # of a row's features, in an explanation

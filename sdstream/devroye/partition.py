@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from sdstream.batches import Floats
 from sdstream.devroye.boxes import Boxes, class_shares, cut_up, find_box
 from sdstream.devroye.points import UNLIMITED
 from sdstream.devroye.rule import MAX_ROWS, PointRule
-from sdstream.explanation import Rule
+from sdstream.estimator.settings import whole
+from sdstream.explain.explanation import Rule
+from sdstream.explain.wording import feature_name
+from sdstream.inputs.batches import Floats
+from sdstream.inputs.rows import Name
 from sdstream.native.state import enlarged
-from sdstream.rectangles.wording import feature_name
-from sdstream.rows import Name
-from sdstream.settings import whole
 
 
 class PartitionClassifier(PointRule):

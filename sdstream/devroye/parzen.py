@@ -8,10 +8,10 @@ from sdstream.devroye.neighbours import EuclideanRule
 from sdstream.devroye.points import held
 from sdstream.devroye.rule import MAX_ROWS
 from sdstream.devroye.space import Space, enlist
+from sdstream.estimator.settings import real
+from sdstream.inputs.rows import Name
 from sdstream.native.jit import inline, kernel
 from sdstream.native.state import opened
-from sdstream.rows import Name
-from sdstream.settings import real
 
 BANDWIDTHS = (1.6, 0.8, 0.4, 0.2, 0.1, 0.05)
 FAINTEST = 20.0  # a vote below exp(-20) times the strongest is not counted

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sdstream.batches import Floats
-from sdstream.cells import are_categories
-from sdstream.modelfile import expect, expect_array
+from sdstream.estimator.weights import CAP, FLOOR
+from sdstream.inputs.batches import Floats
+from sdstream.inputs.cells import are_categories
 from sdstream.native.bits import is_category
 from sdstream.native.jit import inline, kernel
-from sdstream.native.state import F8, I4, F8x3, State, enlarged, opened
-from sdstream.weights import CAP, FLOOR
+from sdstream.native.state import F64, I32, F64x3, State, enlarged, opened
+from sdstream.persistence.modelfile import expect, expect_array
 
 TILE = 64
 UNLIMITED = 2**30
@@ -21,9 +21,9 @@ GOLDEN = (5**0.5 - 1) / 2  # as a stride, it cannot fall in step with a stream's
 class Points(State):
     """Row number `i` of the stream is in slot `i % limit`, so a full store drops its oldest."""
 
-    cells: F8x3  # (tile, column, lane); every missing cell has the same bits
-    classes: I4
-    weights: F8
+    cells: F64x3  # (tile, column, lane); every missing cell has the same bits
+    classes: I32
+    weights: F64
     seen: int
     limit: int
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from sdstream.batches import Floats
 from sdstream.devroye.nearest import ROOT_FACTORS, check_k, elect_nearest, how_many
 from sdstream.devroye.neighbours import NeighbourRule
 from sdstream.devroye.points import TILE, held_tiles
@@ -13,11 +12,12 @@ from sdstream.devroye.rule import MAX_ROWS
 from sdstream.devroye.scale import Scale, place_all
 from sdstream.devroye.scan import scan
 from sdstream.devroye.space import GROUP, SPARE, Space, code_of
+from sdstream.inputs.batches import Floats
+from sdstream.inputs.rows import Name
 from sdstream.native.bits import popcount
 from sdstream.native.jit import inline, kernel
-from sdstream.native.state import F4, enlarged, opened
+from sdstream.native.state import F32, enlarged, opened
 from sdstream.native.vectors import convert, equal, less, load, store, where_less
-from sdstream.rows import Name
 
 
 class RankKNNClassifier(NeighbourRule):
@@ -139,7 +139,7 @@ def _above(lanes: Any, cell: float) -> Any:
 
 
 @kernel
-def _order_ties(address: int, query: int, radius: float, squares: F4) -> None:
+def _order_ties(address: int, query: int, radius: float, squares: F32) -> None:
     """Write spare distances that keep points on their side of `radius`, and order those on it."""
     space = opened(Space, address)
     gaps, out, edge = space.distances[query], space.distances[SPARE], np.float32(radius)

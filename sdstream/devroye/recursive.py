@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from sdstream.batches import Floats
 from sdstream.devroye.parzen import KernelClassifier, elect_by_kernel
 from sdstream.devroye.points import TILE, Points, held_tiles
 from sdstream.devroye.space import SPARE, Space
+from sdstream.inputs.batches import Floats
 from sdstream.native.jit import kernel
-from sdstream.native.state import F4x2, enlarged, opened
+from sdstream.native.state import F32x2, enlarged, opened
 
 
 class RecursiveKernelClassifier(KernelClassifier):
@@ -64,7 +64,7 @@ class RecursiveKernelClassifier(KernelClassifier):
 
 
 @kernel
-def _shape_kernels(address: int, d: int, shapes: F4x2, first: int, stop: int) -> None:
+def _shape_kernels(address: int, d: int, shapes: F32x2, first: int, stop: int) -> None:
     points = opened(Points, address)
     for slot in range(first, stop):
         arrival = slot + 1 if slot + points.limit >= points.seen else points.limit
@@ -74,7 +74,7 @@ def _shape_kernels(address: int, d: int, shapes: F4x2, first: int, stop: int) ->
 
 
 @kernel
-def _stretch(address: int, query: int, shapes: F4x2, spread: float) -> None:
+def _stretch(address: int, query: int, shapes: F32x2, spread: float) -> None:
     """Write the spare distances at which one common kernel gives each point its own vote."""
     space = opened(Space, address)
     distances, out = space.distances[query], space.distances[SPARE]

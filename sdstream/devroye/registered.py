@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from sdstream.batches import Floats, Table, read_batch
 from sdstream.devroye.neighbours import Neighbour
 from sdstream.devroye.points import UNLIMITED, Points
 from sdstream.devroye.scale import MISMATCH, locate, place_all
@@ -13,10 +12,11 @@ from sdstream.devroye.scan import scan
 from sdstream.devroye.sequential import SequentialNNClassifier
 from sdstream.devroye.space import Space
 from sdstream.errors import InputError
-from sdstream.modelfile import expect, expect_array
+from sdstream.estimator.settings import whole
+from sdstream.inputs.batches import Floats, Table, read_batch
+from sdstream.inputs.rows import Name, Row
 from sdstream.native.state import enlarged
-from sdstream.rows import Name, Row
-from sdstream.settings import whole
+from sdstream.persistence.modelfile import expect, expect_array
 
 BLOCK_LENGTH = 2.0
 

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from sdstream.batches import Floats
-from sdstream.cells import are_categories
-from sdstream.core import Classes
 from sdstream.devroye.points import TILE, UNLIMITED, Points, put
-from sdstream.explaining import Explaining
-from sdstream.explanation import shown
-from sdstream.modelfile import expect
-from sdstream.rectangles.wording import number_text
-from sdstream.rows import Name, Row
-from sdstream.settings import whole
+from sdstream.estimator.core import Classes
+from sdstream.estimator.explaining import Explaining
+from sdstream.estimator.settings import whole
+from sdstream.explain.explanation import shown
+from sdstream.explain.wording import number_text
+from sdstream.inputs.batches import Floats
+from sdstream.inputs.cells import are_categories
+from sdstream.inputs.rows import Name, Row
+from sdstream.persistence.modelfile import expect
 
 MAX_ROWS = 20_000
 REVIEW_SHARE = 8  # a review is due when one row in this many is new

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from sdstream.batches import Floats
 from sdstream.devroye.points import GOLDEN, TILE, Points, held_tiles
 from sdstream.devroye.space import Space, code_of
-from sdstream.modelfile import expect, expect_array
+from sdstream.inputs.batches import Floats
 from sdstream.native.jit import inline, kernel
-from sdstream.native.state import F8, I8, F8x2, State, enlarged, opened
+from sdstream.native.state import F64, I64, F64x2, State, enlarged, opened
+from sdstream.persistence.modelfile import expect, expect_array
 
 KNOTS = 32
 SAMPLE = 1_024
@@ -25,10 +25,10 @@ LARGEST_PLACE = 1e15  # and so do sums of squared float32 gaps
 
 
 class Scale(State):
-    knots: F8x2  # per column, rising
-    heights: F8x2
-    n_knots: I8  # 0 for a column with no number yet
-    spans: F8
+    knots: F64x2  # per column, rising
+    heights: F64x2
+    n_knots: I64  # 0 for a column with no number yet
+    spans: F64
     is_identity: int
 
     def resize(self, width: int, renamed: list[int]) -> None:

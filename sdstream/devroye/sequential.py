@@ -9,10 +9,10 @@ from sdstream.devroye.neighbours import EuclideanRule
 from sdstream.devroye.points import held
 from sdstream.devroye.rule import MAX_ROWS
 from sdstream.devroye.space import Space
+from sdstream.estimator.settings import real
+from sdstream.inputs.rows import Name
 from sdstream.native.jit import kernel
-from sdstream.native.state import F8x2, opened
-from sdstream.rows import Name
-from sdstream.settings import real
+from sdstream.native.state import F64x2, opened
 
 BLOCK_LENGTHS = (1.0, 8.0, 64.0, 512.0, 4096.0)
 
@@ -66,7 +66,7 @@ class SequentialNNClassifier(EuclideanRule):
         self.weight_growth = real("weight_growth", weight_growth, -1, 4)
         smoothings = (self.block_length,) if self.block_length else BLOCK_LENGTHS
         super().__init__(smoothings, scale, max_rows, balanced, categorical)
-        self._blocks: dict[float, F8x2] = {}
+        self._blocks: dict[float, F64x2] = {}
 
     def _block(self, block_length: float, j: Any) -> tuple[Any, Any]:
         """The length and the weight of block `j`, which counts from 1."""
@@ -87,7 +87,7 @@ class SequentialNNClassifier(EuclideanRule):
 
 
 @kernel
-def _elect_by_block(address: int, query: int, blocks: F8x2) -> None:
+def _elect_by_block(address: int, query: int, blocks: F64x2) -> None:
     space = opened(Space, address)
     n = held(space.points)
     start = j = 0

@@ -2,11 +2,23 @@
 
 import numpy as np
 
-from sdstream.batches import Floats
 from sdstream.devroye.points import TILE, Points, held
+from sdstream.inputs.batches import Floats
 from sdstream.native.bits import cell_bits, is_category, lowest_bit
 from sdstream.native.jit import inline, kernel, tight
-from sdstream.native.state import F4, F8, I4, I8, F4x2, F4x3, I4x2, I4x3, State, enlarged, opened
+from sdstream.native.state import (
+    F32,
+    F64,
+    I32,
+    I64,
+    F32x2,
+    F32x3,
+    I32x2,
+    I32x3,
+    State,
+    enlarged,
+    opened,
+)
 from sdstream.native.vectors import less, load
 
 MISSING = 0x7FC0_0000  # the code of a missing value; other NaNs are categories
@@ -18,26 +30,26 @@ class Space(State):
     """A place is a cell as float32 on a common scale; a code is the same memory read as int32."""
 
     points: Points
-    places: F4x3  # laid out like the points' cells
-    codes: I4x3
-    present: F4  # per slot: how many features the point holds
+    places: F32x3  # laid out like the points' cells
+    codes: I32x3
+    present: F32  # per slot: how many features the point holds
     mismatch: float  # the gap between two things that are neither equal nor both numbers
     n_features: int
     plain_since: int  # from this row of the stream on, every feature of every row is a number
 
-    queries: F4x2
-    query_codes: I4x2
-    columns: I4x2  # per query: the columns that it holds
-    n_columns: I8
+    queries: F32x2
+    query_codes: I32x2
+    columns: I32x2  # per query: the columns that it holds
+    n_columns: I64
     is_plain: int  # the queries and all points hold nothing but numbers
 
-    distances: F4x2  # (query, slot)
-    keys: I4x2  # the distances as integers, which sort alike and compare faster
-    scratch: I4
+    distances: F32x2  # (query, slot)
+    keys: I32x2  # the distances as integers, which sort alike and compare faster
+    scratch: I32
 
     # The outcome of a vote: who took part, and with what say before the rows' own weights.
-    voters: I4
-    votes: F8
+    voters: I32
+    votes: F64
     n_voters: int
 
     def follow(self) -> None:
@@ -95,7 +107,7 @@ def settle(address: int) -> None:
 
 
 @tight
-def enlist(space: Space, keys: I4, bound: int) -> int:
+def enlist(space: Space, keys: I32, bound: int) -> int:
     """Make voters of the points whose key is at most `bound`. Their keys go to `scratch`."""
     n, voters, scratch = 0, space.voters, space.scratch
     for start in range(0, held(space.points), TILE):

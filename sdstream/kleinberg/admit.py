@@ -14,18 +14,18 @@ from sdstream.native.floats import LANES, exp, leading
 from sdstream.native.jit import inline, kernel, tight
 from sdstream.native.rng import bits, uniform
 from sdstream.native.state import (
-    F4,
-    F8,
-    I4,
-    I8,
-    U1,
+    F32,
+    F64,
+    I32,
+    I64,
     U8,
-    F4x2,
-    F8x2,
-    I4x2,
+    U64,
+    F32x2,
+    F64x2,
+    I32x2,
     State,
-    U8x2,
-    U8x3,
+    U64x2,
+    U64x3,
     opened,
 )
 from sdstream.native.threads import exchange
@@ -54,44 +54,44 @@ CAUTION = 0.5  # how much the variance that a rectangle adds to Y counts against
 
 
 class Job(State):
-    status: I8
+    status: I64
     has_worker: int
     bins: Bins
     ring: Ring
-    old: U8x2
+    old: U64x2
     enrichment: float
     depth: int
     tries: int
     # The plan. A *member* is a class in the sample; each starts on a word of its own.
     discriminant: Discriminant  # without the rectangles that may be replaced
-    members: I4  # per class: which member it is, or -1
-    starts: I4  # per member: its first row in the sample
-    sizes: I4
-    rows: I8  # the sample's rows, by their number in the stream
-    tasks: I4x2  # two members, and how many rectangles to find for them
-    slots: I4  # to put rectangles in, in order
-    rng: U8
+    members: I32  # per class: which member it is, or -1
+    starts: I32  # per member: its first row in the sample
+    sizes: I32
+    rows: I64  # the sample's rows, by their number in the stream
+    tasks: I32x2  # two members, and how many rectangles to find for them
+    slots: I32  # to put rectangles in, in order
+    rng: U64
     # The result
-    new: U8x2
-    fresh: U8
-    found: I4  # per new rectangle: its task
-    rates: F8x2
+    new: U64x2
+    fresh: U64
+    found: I32  # per new rectangle: its task
+    rates: F64x2
     n_new: int
     # Room to work in
     sample: Sample
     sketch: Sketch
     cover: Cover
-    sums: F8
-    margins: F4x2  # (other member, row): Y, signed so that the row's own class is positive
-    norms: F8x2  # (member, member)
-    levels: U1
-    needs: F4  # per row: running sums of how badly the rows of its class are covered
-    units: F8  # per side: what one unit of the planes adds to the class's mean need
-    planes: U8x3  # (side, plane, word): the bits of each row's need, and last the rows themselves
+    sums: F64
+    margins: F32x2  # (other member, row): Y, signed so that the row's own class is positive
+    norms: F64x2  # (member, member)
+    levels: U8
+    needs: F32  # per row: running sums of how badly the rows of its class are covered
+    units: F64  # per side: what one unit of the planes adds to the class's mean need
+    planes: U64x3  # (side, plane, word): the bits of each row's need, and last the rows themselves
 
 
 @kernel
-def work(address: int, leave: I8, patience: int) -> None:
+def work(address: int, leave: I64, patience: int) -> None:
     """Do the posted job here unless another thread has taken it, and return when it is done.
 
     Jobs are too far apart for a worker to wait for the next, whatever its `patience`.

@@ -6,12 +6,16 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sdstream.base import Estimator
-from sdstream.batches import Floats, read_batch, read_labels, read_weights
-from sdstream.core import Classes
 from sdstream.errors import InputError
-from sdstream.explaining import Explaining
-from sdstream.explanation import Rule
+from sdstream.estimator.base import Estimator
+from sdstream.estimator.core import Classes
+from sdstream.estimator.explaining import Explaining
+from sdstream.estimator.settings import one_of, real, whole
+from sdstream.estimator.weights import FLOOR
+from sdstream.explain.explanation import Rule
+from sdstream.explain.wording import Wording
+from sdstream.inputs.batches import Floats, read_batch, read_labels, read_weights
+from sdstream.inputs.rows import Label, Name
 from sdstream.kleinberg import saving
 from sdstream.kleinberg.collection import FAINTEST, Collection, Recipe
 from sdstream.kleinberg.learner import (
@@ -24,14 +28,10 @@ from sdstream.kleinberg.learner import (
     observe,
 )
 from sdstream.native.rng import check_seed, seeded
-from sdstream.native.state import U8x2
+from sdstream.native.state import U64x2
 from sdstream.rectangles.covers import cover_words
 from sdstream.rectangles.handover import RUNNING
 from sdstream.rectangles.index import MOST_TESTS
-from sdstream.rectangles.wording import Wording
-from sdstream.rows import Label, Name
-from sdstream.settings import one_of, real, whole
-from sdstream.weights import FLOOR
 
 MOST_RECTANGLES = 32_768
 
@@ -204,7 +204,7 @@ class KleinbergClassifier(Explaining):
         combine = "least" if self._collection.learner.by_least else "mean"
         return super().describe() | counts | {"combine": combine}
 
-    def _covers(self, cells: Floats) -> U8x2:
+    def _covers(self, cells: Floats) -> U64x2:
         return cover_words(self._collection.learner.bins, self._collection.learner.index, cells)
 
     def _slots_of(self, i: int, j: int) -> NDArray[np.bool_]:

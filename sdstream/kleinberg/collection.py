@@ -9,13 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sdstream.batches import Floats
+from sdstream.inputs.batches import Floats
 from sdstream.kleinberg import plan
 from sdstream.kleinberg.admit import PLANES, Job, work
 from sdstream.kleinberg.discriminant import VACANT, make_discriminant, make_sums
 from sdstream.kleinberg.learner import COMPARE, COUNT, KEEP, SHARPEN, Learner, observe
 from sdstream.native.floats import padded
-from sdstream.native.state import F8, I4, I8, I4x2, aligned, enlarged
+from sdstream.native.state import F64, I32, I64, I32x2, aligned, enlarged
 from sdstream.rectangles import workers
 from sdstream.rectangles.bins import bin_rows, binned_rows, blank_bins
 from sdstream.rectangles.grow import make_sketch
@@ -158,7 +158,7 @@ class Collection:
         model.hits *= fade[model.pairs]
         self._refresh()
 
-    def fit(self, cells: Floats, classes: I4, weights: F8) -> None:
+    def fit(self, cells: Floats, classes: I32, weights: F64) -> None:
         """Build the whole collection from a table. The class rates end as the table's own."""
         model, n_classes = self.learner, int(classes.max()) + 1
         order = np.random.default_rng(self.key).permutation(len(cells))
@@ -199,7 +199,7 @@ class Collection:
         present = np.unique(self._held()[1])
         return bool(np.triu(self.visits[np.ix_(present, present)] <= since, 1).any())
 
-    def _held(self) -> tuple[I8, I4]:
+    def _held(self) -> tuple[I64, I32]:
         """The rows that a job may use, and their classes."""
         ring = self.learner.ring
         rows = np.arange(ring.oldest, self.round_start)
@@ -227,7 +227,7 @@ class Collection:
         budget = min(budget, math.ceil(self._per_pair * math.comb(len(drawn), 2)))
         job.tasks = plan.share_out(self._classes, model.pairs, self.quota, least, most, budget, rng)
         job.slots = plan.spare_slots(model.pairs, self.born, int(job.tasks[:, 2].sum()))
-        staying: I4x2 = model.pairs.copy()
+        staying: I32x2 = model.pairs.copy()
         staying[job.slots] = VACANT
         job.discriminant = make_discriminant(staying, self.rates, self.recipe.is_type_u)
         job.old, job.fresh = model.index, aligned(model.index.shape[1], np.uint64)

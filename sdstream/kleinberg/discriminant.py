@@ -10,26 +10,26 @@ counts every rectangle alike, and is scaled here so that it too averages 1 on i 
 
 import numpy as np
 
+from sdstream.inputs.rows import MAX_CLASSES
 from sdstream.native.jit import tight
-from sdstream.native.state import F8, I4, I8, F8x2, I4x2, State
+from sdstream.native.state import F64, I32, I64, F64x2, I32x2, State
 from sdstream.rectangles.index import Cover
-from sdstream.rows import MAX_CLASSES
 
 VACANT = -1  # the classes of a slot with no rectangle
 STRANDS = 4  # partial sums per pair, so that one addition need not wait for the last
 
 
 class Discriminant(State):
-    slopes: F8  # per slot
-    groups: I4  # per slot: its row of `pairs`, or one past the last
-    pairs: I4x2  # those that have rectangles, the lower class first
-    offsets: F8
-    norms: F8
-    n_rivals: I8  # per class: how many of the pairs it is in
+    slopes: F64  # per slot
+    groups: I32  # per slot: its row of `pairs`, or one past the last
+    pairs: I32x2  # those that have rectangles, the lower class first
+    offsets: F64
+    norms: F64
+    n_rivals: I64  # per class: how many of the pairs it is in
     is_type_u: int
 
 
-def make_discriminant(pairs: I4x2, rates: F8x2, is_type_u: bool) -> Discriminant:
+def make_discriminant(pairs: I32x2, rates: F64x2, is_type_u: bool) -> Discriminant:
     """From each slot's two classes, and the share of each that its rectangle covers."""
     live = np.flatnonzero(pairs[:, 0] != VACANT)
     keys, group = np.unique(pairs[live, 0] * MAX_CLASSES + pairs[live, 1], return_inverse=True)
@@ -49,12 +49,12 @@ def make_discriminant(pairs: I4x2, rates: F8x2, is_type_u: bool) -> Discriminant
     )
 
 
-def make_sums(n_slots: int) -> F8:
+def make_sums(n_slots: int) -> F64:
     return np.zeros(STRANDS * (n_slots + 1))
 
 
 @tight
-def pair_scores(discriminant: Discriminant, cover: Cover, sums: F8) -> None:
+def pair_scores(discriminant: Discriminant, cover: Cover, sums: F64) -> None:
     """Leave each pair's Y at the start of `sums`."""
     slopes, groups, ids = discriminant.slopes, discriminant.groups, cover.ids
     n_pairs = len(discriminant.norms)
@@ -70,7 +70,7 @@ def pair_scores(discriminant: Discriminant, cover: Cover, sums: F8) -> None:
 
 
 @tight
-def class_scores(discriminant: Discriminant, sums: F8, by_least: bool, out: F8) -> None:
+def class_scores(discriminant: Discriminant, sums: F64, by_least: bool, out: F64) -> None:
     """Each class's k: the mean of its Ys, or the least. A class with no rectangles has 0."""
     for c in range(len(out)):
         out[c] = np.inf if by_least else 0.0

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from river import base
 
-from sdstream.batches import Floats, read_batch
 from sdstream.errors import InputError
-from sdstream.frames import probabilities_like
+from sdstream.inputs.batches import Floats, read_batch
+from sdstream.inputs.frames import probabilities_like
+from sdstream.inputs.rows import read_row
 from sdstream.kleinberg.classifier import KleinbergClassifier
 from sdstream.kleinberg.discriminant import VACANT
 from sdstream.rectangles.covers import unpacked
-from sdstream.rows import read_row
 
 N_RECTANGLES = 256
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from sdstream.kleinberg.discriminant import Discriminant, class_scores, pair_scores
 from sdstream.native.jit import inline, kernel, tight
-from sdstream.native.state import F8, I4, F8x2, I4x2, State, U1x2, U8x2, opened
+from sdstream.native.state import F64, I32, F64x2, I32x2, State, U8x2, U64x2, opened
 from sdstream.rectangles.bins import Bins, bin_row
 from sdstream.rectangles.index import Cover, find_cover
 from sdstream.rectangles.ring import Ring, slot_of
@@ -20,31 +20,31 @@ KEEP, COUNT, COMPARE, SHARPEN = 1, 2, 4, 8  # what `observe` does with a row
 
 class Learner(State):
     bins: Bins
-    index: U8x2
+    index: U64x2
     ring: Ring
     discriminant: Discriminant
     by_least: int
     least_lead: float  # how much more often the least Y has lately been right than the mean
     # Per slot: its pair of classes, and the weight of each that it has covered.
-    pairs: I4x2
-    hits: F8x2
+    pairs: I32x2
+    hits: F64x2
     # Per class: the weight that `hits` are shares of, and the weight seen lately.
-    masses: F8
-    priors: F8
+    masses: F64
+    priors: F64
     # A class's probability goes as its prior times exp(sharpness * k).
     sharpness: float
     curvature: float
     # Room to work in
-    row: U1x2
+    row: U8x2
     cover: Cover
-    sums: F8
-    scores: F8
-    other_scores: F8  # by the way of combining that is not in use
-    p: F8
+    sums: F64
+    scores: F64
+    other_scores: F64  # by the way of combining that is not in use
+    p: F64
 
 
 @tight
-def _read(model: Learner, cells: F8x2, i: int) -> None:
+def _read(model: Learner, cells: F64x2, i: int) -> None:
     scores, p = model.scores, model.p
     bin_row(model.bins, cells, i, model.row, 0)
     find_cover(model.bins, model.index, model.row, 0, model.cover)
@@ -62,7 +62,7 @@ def _read(model: Learner, cells: F8x2, i: int) -> None:
         p[c] /= total
 
 
-def cover_votes(model: Learner, best: int, rival: int) -> tuple[I4, F8]:
+def cover_votes(model: Learner, best: int, rival: int) -> tuple[I32, F64]:
     """For the row read last: the slots that cover it, and what each adds to the log odds of two
     classes by covering it."""
     discriminant = model.discriminant
@@ -93,7 +93,7 @@ def _sharpen(model: Learner, y: int, weight: float) -> None:
 
 
 @inline
-def _is_best(scores: F8, y: int) -> int:
+def _is_best(scores: F64, y: int) -> int:
     rivals = 0
     for score in scores:
         rivals += score >= scores[y]
@@ -109,7 +109,7 @@ def _compare(model: Learner, y: int) -> None:
 
 
 @kernel
-def observe(address: int, cells: F8x2, classes: I4, weights: F8, out: F8x2, what: int) -> None:
+def observe(address: int, cells: F64x2, classes: I32, weights: F64, out: F64x2, what: int) -> None:
     """Answer each row into `out`, unless that is empty, then do `what` with its label."""
     model = opened(Learner, address)
     ring, pairs, hits, ids = model.ring, model.pairs, model.hits, model.cover.ids

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sdstream.batches import Floats, read_batch, read_labels
 from sdstream.errors import InputError
+from sdstream.estimator.settings import real
+from sdstream.inputs.batches import Floats, read_batch, read_labels
+from sdstream.inputs.rows import Label
 from sdstream.kleinberg.classifier import KleinbergClassifier
-from sdstream.native.state import U8x2
-from sdstream.rectangles.classifier import SDClassifier
+from sdstream.native.state import U64x2
 from sdstream.rectangles.covers import unpacked
-from sdstream.rows import Label
-from sdstream.settings import real
+from sdstream.sd.classifier import SDClassifier
 
 CHUNK = 512  # rows whose covers are unpacked at a time
 
@@ -105,7 +105,7 @@ def measure(
 
 def _look(
     model: KleinbergClassifier | SDClassifier, X: Any, y: Any
-) -> tuple[float, dict[int, U8x2]]:
+) -> tuple[float, dict[int, U64x2]]:
     """The model's accuracy on these rows, and the covers of each class's rows."""
     batch = read_batch(X)
     labels = read_labels(y, len(batch))
@@ -118,16 +118,16 @@ def _look(
     return accuracy, {c: words[classes == c] for c in np.unique(classes[classes >= 0]).tolist()}
 
 
-def _chunks(words: U8x2) -> Iterator[NDArray[np.uint8]]:
+def _chunks(words: U64x2) -> Iterator[NDArray[np.uint8]]:
     return (unpacked(words[start : start + CHUNK]) for start in range(0, len(words), CHUNK))
 
 
-def _rates(words: U8x2) -> Floats:
+def _rates(words: U64x2) -> Floats:
     return np.asarray(sum(chunk.sum(axis=0) for chunk in _chunks(words)) / len(words))
 
 
 def _pair(
-    i: int, j: int, own: NDArray[np.bool_], rates: dict[int, Floats], words: dict[int, U8x2]
+    i: int, j: int, own: NDArray[np.bool_], rates: dict[int, Floats], words: dict[int, U64x2]
 ) -> PairMeasures:
     low, gaps = rates[j][own], rates[i][own] - rates[j][own]
 

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from sdstream.estimator.settings import real, whole
 from sdstream.kleinberg.collection import FAINTEST, LONGEST_ROUND, RECUT_ROWS, Collection
 from sdstream.kleinberg.discriminant import VACANT
 from sdstream.kleinberg.learner import SHARPEST
-from sdstream.modelfile import expect, expect_array
+from sdstream.persistence.modelfile import expect, expect_array
 from sdstream.rectangles.index import EXTRA_LINES, make_index
-from sdstream.rectangles.saving import bins_state, fields_of, restore_bins, restore_ring, ring_state
-from sdstream.settings import real, whole
+from sdstream.sd.saving import bins_state, fields_of, restore_bins, restore_ring, ring_state
 
 _LARGE = 2**62
 _SAVED = "key", "rates", "born", "visits", "n_jobs", "round_start", "round_end", "next_recut"

@@ -6,9 +6,9 @@ import numpy as np
 from llvmlite import ir
 from numba.core import types
 
-from sdstream.cells import TAG, TAG_SHIFT
+from sdstream.inputs.cells import TAG, TAG_SHIFT
 from sdstream.native.jit import inline, intrinsic
-from sdstream.native.state import U2
+from sdstream.native.state import U16
 from sdstream.native.vectors import PROCESSOR_FEATURES, compress, positions, store
 
 LIST_SPARE = 64  # `list_bits` may write this far past its last entry
@@ -48,7 +48,7 @@ def low_bits(n: int) -> np.uint64:
 
 
 @inline
-def list_bits(word: np.uint64, base: int, out: U2, n: int) -> int:
+def list_bits(word: np.uint64, base: int, out: U16, n: int) -> int:
     """Append `base` plus the position of each set bit to the n entries of `out`. Returns new n."""
     end: int = n + popcount(word)
     if _CAN_COMPRESS:

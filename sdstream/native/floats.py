@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from sdstream.native.jit import inline, tight
-from sdstream.native.state import F4
+from sdstream.native.state import F32
 from sdstream.native.vectors import (
     convert,
     largest,
@@ -57,7 +57,7 @@ def leading(vector: Any, n: int, rest: float) -> Any:
 
 
 @tight
-def softmax(scores: F4, start: int, n: int, out: F4) -> None:
+def softmax(scores: F32, start: int, n: int, out: F32) -> None:
     """Of the n scores from `start`. `out` is filled with zeros up to a whole vector."""
     top = zeros(np.float32, LANES) - 1e30
     for c in range(0, n, LANES):

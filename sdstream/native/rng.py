@@ -6,7 +6,7 @@ import numpy as np
 
 from sdstream.errors import InputError
 from sdstream.native.jit import inline
-from sdstream.native.state import U8
+from sdstream.native.state import U64
 
 
 def check_seed(seed: int | None) -> int | None:
@@ -15,12 +15,12 @@ def check_seed(seed: int | None) -> int | None:
     raise InputError(f"seed must be None or a 64-bit integer, not {seed!r}")
 
 
-def seeded(seed: int | None) -> U8:
+def seeded(seed: int | None) -> U64:
     return np.array([secrets.randbits(64) if seed is None else int(seed) % 2**64], np.uint64)
 
 
 @inline
-def bits(rng: U8) -> np.uint64:
+def bits(rng: U64) -> np.uint64:
     """SplitMix64 (Steele, Lea and Flood, 2014)."""
     z = rng[0] + np.uint64(0x9E3779B97F4A7C15)
     rng[0] = z
@@ -30,13 +30,13 @@ def bits(rng: U8) -> np.uint64:
 
 
 @inline
-def below(rng: U8, n: int) -> int:
+def below(rng: U64, n: int) -> int:
     """An integer from 0 to n - 1, for n below 2**31."""
     return int(np.int64(bits(rng) >> np.uint64(32)) * n >> 32)
 
 
 @inline
-def uniform(rng: U8) -> float:
+def uniform(rng: U64) -> float:
     return float(np.int64(bits(rng) >> np.uint64(11)) * 2.0**-53)
 
 

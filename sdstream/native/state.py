@@ -4,7 +4,7 @@ numba spends about 60 ns on each array argument and counts references to it in e
 `State` keeps the address and shape of each array in one block of memory instead:
 
     class Counts(State):
-        table: F4x2
+        table: F32x2
         rows: int
 
     @kernel
@@ -34,26 +34,26 @@ from numpy.typing import NDArray
 from sdstream.native.jit import intrinsic
 
 # An array's element type and number of dimensions.
-U1: TypeAlias = Annotated[NDArray[np.uint8], np.uint8, 1]
-I1: TypeAlias = Annotated[NDArray[np.int8], np.int8, 1]
-U1x2: TypeAlias = Annotated[NDArray[np.uint8], np.uint8, 2]
-U1x3: TypeAlias = Annotated[NDArray[np.uint8], np.uint8, 3]
-U2: TypeAlias = Annotated[NDArray[np.uint16], np.uint16, 1]
-U4: TypeAlias = Annotated[NDArray[np.uint32], np.uint32, 1]
-I4: TypeAlias = Annotated[NDArray[np.int32], np.int32, 1]
-I4x2: TypeAlias = Annotated[NDArray[np.int32], np.int32, 2]
-I4x3: TypeAlias = Annotated[NDArray[np.int32], np.int32, 3]
-I8: TypeAlias = Annotated[NDArray[np.int64], np.int64, 1]
-I8x2: TypeAlias = Annotated[NDArray[np.int64], np.int64, 2]
-U8: TypeAlias = Annotated[NDArray[np.uint64], np.uint64, 1]
-U8x2: TypeAlias = Annotated[NDArray[np.uint64], np.uint64, 2]
-U8x3: TypeAlias = Annotated[NDArray[np.uint64], np.uint64, 3]
-F4: TypeAlias = Annotated[NDArray[np.float32], np.float32, 1]
-F4x2: TypeAlias = Annotated[NDArray[np.float32], np.float32, 2]
-F4x3: TypeAlias = Annotated[NDArray[np.float32], np.float32, 3]
-F8: TypeAlias = Annotated[NDArray[np.float64], np.float64, 1]
-F8x2: TypeAlias = Annotated[NDArray[np.float64], np.float64, 2]
-F8x3: TypeAlias = Annotated[NDArray[np.float64], np.float64, 3]
+U8: TypeAlias = Annotated[NDArray[np.uint8], np.uint8, 1]
+I8: TypeAlias = Annotated[NDArray[np.int8], np.int8, 1]
+U8x2: TypeAlias = Annotated[NDArray[np.uint8], np.uint8, 2]
+U8x3: TypeAlias = Annotated[NDArray[np.uint8], np.uint8, 3]
+U16: TypeAlias = Annotated[NDArray[np.uint16], np.uint16, 1]
+U32: TypeAlias = Annotated[NDArray[np.uint32], np.uint32, 1]
+I32: TypeAlias = Annotated[NDArray[np.int32], np.int32, 1]
+I32x2: TypeAlias = Annotated[NDArray[np.int32], np.int32, 2]
+I32x3: TypeAlias = Annotated[NDArray[np.int32], np.int32, 3]
+I64: TypeAlias = Annotated[NDArray[np.int64], np.int64, 1]
+I64x2: TypeAlias = Annotated[NDArray[np.int64], np.int64, 2]
+U64: TypeAlias = Annotated[NDArray[np.uint64], np.uint64, 1]
+U64x2: TypeAlias = Annotated[NDArray[np.uint64], np.uint64, 2]
+U64x3: TypeAlias = Annotated[NDArray[np.uint64], np.uint64, 3]
+F32: TypeAlias = Annotated[NDArray[np.float32], np.float32, 1]
+F32x2: TypeAlias = Annotated[NDArray[np.float32], np.float32, 2]
+F32x3: TypeAlias = Annotated[NDArray[np.float32], np.float32, 3]
+F64: TypeAlias = Annotated[NDArray[np.float64], np.float64, 1]
+F64x2: TypeAlias = Annotated[NDArray[np.float64], np.float64, 2]
+F64x3: TypeAlias = Annotated[NDArray[np.float64], np.float64, 3]
 
 # In a kernel, numpy's scalars are plain machine numbers.
 Int: TypeAlias = int | np.integer[Any]

@@ -1,1 +1,1 @@
-"""SDClassifier: rectangles whose class counts follow the stream. See docs/how-it-works.md."""
+"""What `SDClassifier` and Kleinberg's rule share: bins, the index, growth and the ring."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from sdstream.native.bits import cell_bits, is_category, low_bits, lowest_bit, popcount
 from sdstream.native.jit import inline, kernel, tight
-from sdstream.native.state import F8, I4, U1, U8, F8x2, State, U1x2, aligned, opened
+from sdstream.native.state import F64, I32, U8, U64, F64x2, State, U8x2, aligned, opened
 from sdstream.native.vectors import equal, less, load, view
 
 MISSING = 0
@@ -18,17 +18,17 @@ SPARE = 64  # elements past the end of an array that a vector load may touch
 
 
 class Bins(State):
-    first: I4  # each feature's first line, and then the number of lines
-    numbers: I4  # how many of a feature's bins hold numbers; at least one
-    marks: F8  # per line: a number bin's upper end (inclusive), or a category's cell
-    middles: F8  # per line: a typical cell of the bin
+    first: I32  # each feature's first line, and then the number of lines
+    numbers: I32  # how many of a feature's bins hold numbers; at least one
+    marks: F64  # per line: a number bin's upper end (inclusive), or a category's cell
+    middles: F64  # per line: a typical cell of the bin
     # Most rows put a *sparse* feature in its usual bin. Such features cost time only when unusual.
-    usual: U1
-    sparse: U8  # a bit per feature
-    dense: I4  # the other features
+    usual: U8
+    sparse: U64  # a bit per feature
+    dense: I32  # the other features
 
 
-def make_bins(sizes: I4, numbers: I4, marks: F8, middles: F8, usual: I4) -> Bins:
+def make_bins(sizes: I32, numbers: I32, marks: F64, middles: F64, usual: I32) -> Bins:
     """`usual` is -1 for a dense feature."""
     flags = np.zeros(len(usual) // 64 * 64 + 64, np.bool_)
     flags[: len(usual)] = usual >= 0
@@ -50,13 +50,13 @@ def blank_bins(width: int) -> Bins:
     return make_bins(3 * ones, ones, marks, middles, 0 * ones)
 
 
-def usual_bins(bins: Bins) -> I4:
+def usual_bins(bins: Bins) -> I32:
     usual = bins.usual[: len(bins.numbers)].astype(np.int32)
     usual[bins.dense] = -1
     return usual
 
 
-def binned_rows(n_rows: int, width: int) -> U1x2:
+def binned_rows(n_rows: int, width: int) -> U8x2:
     """Room for rows of bins, and a little more for vector loads."""
     return aligned((n_rows + SPARE // max(width, 1) + 1, width), np.uint8)
 
@@ -80,20 +80,20 @@ def bin_of(bins: Bins, feature: int, cell: float) -> int:
 
 
 @tight
-def bin_row(bins: Bins, cells: F8x2, i: int, out: U1x2, j: int) -> None:
+def bin_row(bins: Bins, cells: F64x2, i: int, out: U8x2, j: int) -> None:
     for feature in range(cells.shape[1]):
         out[j, feature] = bin_of(bins, feature, cells[i, feature])
 
 
 @kernel
-def bin_rows(address: int, cells: F8x2, out: U1x2) -> None:
+def bin_rows(address: int, cells: F64x2, out: U8x2) -> None:
     bins = opened(Bins, address)
     for i in range(len(cells)):
         bin_row(bins, cells, i, out, i)
 
 
 @kernel
-def match_bins(source_address: int, target_address: int, features: I4, out: U1) -> None:
+def match_bins(source_address: int, target_address: int, features: I32, out: U8) -> None:
     """For each line of the source, the target's bin for its typical cell.
 
     `features` gives the target's feature for each of the source's, or -1 for none.
@@ -109,7 +109,7 @@ def match_bins(source_address: int, target_address: int, features: I4, out: U1) 
 
 
 @inline
-def unusual(bins: Bins, rows: U1x2, i: int, word: int) -> np.uint64:
+def unusual(bins: Bins, rows: U8x2, i: int, word: int) -> np.uint64:
     """Which of 64 features are sparse, yet outside their usual bin in row i."""
     row = load(rows, i * rows.shape[1] + 64 * word, 64)
     return np.uint64(bins.sparse[word] & ~equal(row, load(bins.usual, 64 * word, 64)))

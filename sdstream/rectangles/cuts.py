@@ -6,10 +6,10 @@ their bins, and blur a little whenever those move.
 
 import numpy as np
 
-from sdstream.cells import TAG, TAG_SHIFT
+from sdstream.inputs.cells import TAG, TAG_SHIFT
 from sdstream.native.bits import cell_bits
 from sdstream.native.jit import kernel, tight
-from sdstream.native.state import F8, I4, I8, F8x2, I4x2, I8x2, opened
+from sdstream.native.state import F64, I32, I64, F64x2, I32x2, I64x2, opened
 from sdstream.rectangles.bins import MOST_BINS, Bins, bin_of, make_bins
 
 SPARSE_SHARE = 0.85  # of the rows, in a sparse feature's usual bin
@@ -19,7 +19,7 @@ _MISSING_KEY = 0x7FF8 << 48
 _CATEGORY_KEY = TAG << TAG_SHIFT
 
 
-def sort_columns(sample: F8x2) -> F8x2:
+def sort_columns(sample: F64x2) -> F64x2:
     """Each column as a row: its numbers in order, then missing values, then categories."""
     # Sorting the floats themselves would erase the categories, which are NaNs.
     bits = np.ascontiguousarray(sample.T).view(np.int64)
@@ -30,12 +30,12 @@ def sort_columns(sample: F8x2) -> F8x2:
     return _order_preserving(keys).view(np.float64)
 
 
-def _order_preserving(bits: I8x2) -> I8x2:
+def _order_preserving(bits: I64x2) -> I64x2:
     """Floats' bits as integers that sort like the floats, and back."""
     return bits ^ (bits >> 63 & np.int64(2**63 - 1))
 
 
-def choose_bins(old: Bins, kept: I4, cells: F8x2, most_numbers: int, is_young: bool) -> Bins:
+def choose_bins(old: Bins, kept: I32, cells: F64x2, most_numbers: int, is_young: bool) -> Bins:
     """Bins for these sorted columns, which continue the `kept` ones unless the model is young."""
     width, keys = len(cells), cells.view(np.int64)
     marks, middles = np.empty((2, width, MOST_BINS))
@@ -50,15 +50,15 @@ def choose_bins(old: Bins, kept: I4, cells: F8x2, most_numbers: int, is_young: b
 @kernel
 def _cut(
     address: int,
-    kept: I4,
-    keys: I8x2,
-    cells: F8x2,
+    kept: I32,
+    keys: I64x2,
+    cells: F64x2,
     most: int,
     is_young: bool,
-    marks: F8x2,
-    middles: F8x2,
-    shapes: I4x2,
-    counts: I8,
+    marks: F64x2,
+    middles: F64x2,
+    shapes: I32x2,
+    counts: I64,
 ) -> None:
     old = opened(Bins, address)
     n_rows = keys.shape[1]
@@ -82,7 +82,9 @@ def _cut(
 
 
 @tight
-def _keep_numbers(old: Bins, f: int, values: F8, n: int, most: int, marks: F8, middles: F8) -> int:
+def _keep_numbers(
+    old: Bins, f: int, values: F64, n: int, most: int, marks: F64, middles: F64
+) -> int:
     """Copy the old number bins and return how many, or return 0 if they no longer fit."""
     if old.numbers[f] > 1.5 * most:
         return 0
@@ -105,7 +107,7 @@ def _keep_numbers(old: Bins, f: int, values: F8, n: int, most: int, marks: F8, m
 
 
 @tight
-def _cut_numbers(values: F8, n: int, most: int, marks: F8, middles: F8) -> int:
+def _cut_numbers(values: F64, n: int, most: int, marks: F64, middles: F64) -> int:
     """Bins of about equal counts, cut half-way between neighbouring values."""
     distinct = 1
     for i in range(1, n):
@@ -143,7 +145,9 @@ def _between(low: float, high: float) -> float:
 
 
 @tight
-def _pick_categories(old: Bins, f: int, cells: F8, start: int, marks: F8, b: int, tally: I8) -> int:
+def _pick_categories(
+    old: Bins, f: int, cells: F64, start: int, marks: F64, b: int, tally: I64
+) -> int:
     """Give the bins from b on to the most frequent categories. Returns the number of bins."""
     is_known = f >= 0
     first = b
@@ -183,7 +187,7 @@ def _pick_categories(old: Bins, f: int, cells: F8, start: int, marks: F8, b: int
 
 
 @tight
-def _usual_bin(keys: I8, cells: F8, marks: F8, n_numbers: int, size: int) -> int:
+def _usual_bin(keys: I64, cells: F64, marks: F64, n_numbers: int, size: int) -> int:
     middle, same = len(keys) // 2, 0
     for i in range(len(keys)):
         same += keys[i] == keys[middle]

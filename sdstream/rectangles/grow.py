@@ -5,7 +5,7 @@ import numpy as np
 from sdstream.native.bits import LIST_SPARE, cell_bits, list_bits, low_bits, lowest_bit
 from sdstream.native.jit import inline, tight
 from sdstream.native.rng import bits, part
-from sdstream.native.state import I4, U2, U8, I4x2, State, U1x2, U8x2, aligned
+from sdstream.native.state import I32, U16, U64, I32x2, State, U8x2, U64x2, aligned
 from sdstream.native.vectors import equal, load, popcounts, store, total, zeros
 from sdstream.rectangles.bins import MISSING, Bins
 from sdstream.rectangles.index import MOST_TESTS, flip
@@ -17,15 +17,15 @@ MOST_TRIES = 16
 class Sketch(State):
     """A rectangle being grown."""
 
-    features: I4  # those that it tests
-    rejected: U8x2  # for each, a bit per bin
+    features: I32  # those that it tests
+    rejected: U64x2  # for each, a bit per bin
     n_features: int
-    inside: U8  # the sample's rows that it covers
-    targets: U8  # those of them in the anchor's class
-    others: U2  # the rest of them, listed
-    tests: I4x2  # those tried in this step: feature, range of bins, and the other row's bin
+    inside: U64  # the sample's rows that it covers
+    targets: U64  # those of them in the anchor's class
+    others: U16  # the rest of them, listed
+    tests: I32x2  # those tried in this step: feature, range of bins, and the other row's bin
     tries: int
-    differing: U2  # features on which the anchor and one of the others differ
+    differing: U16  # features on which the anchor and one of the others differ
 
 
 def make_sketch(sample_size: int, width: int) -> Sketch:
@@ -42,7 +42,7 @@ def make_sketch(sample_size: int, width: int) -> Sketch:
 
 @tight
 def grow(
-    sketch: Sketch, sample: Sample, bins: Bins, anchor: int, depth: int, least: int, rng: U8
+    sketch: Sketch, sample: Sample, bins: Bins, anchor: int, depth: int, least: int, rng: U64
 ) -> None:
     """Shrink for up to `depth` steps, keeping at least `least` of the sample's rows inside."""
     inside, targets, n_words = sketch.inside, sketch.targets, sample.table.shape[1]
@@ -76,7 +76,9 @@ def grow(
 
 
 @inline
-def _draw_tests(sketch: Sketch, rows: U1x2, bins: Bins, anchor: int, n_others: int, rng: U8) -> int:
+def _draw_tests(
+    sketch: Sketch, rows: U8x2, bins: Bins, anchor: int, n_others: int, rng: U64
+) -> int:
     """Random tests that each part the anchor from a row of another class. Returns how many."""
     tests, n, subsets = sketch.tests, 0, 0
     for _ in range(sketch.tries):
@@ -117,7 +119,7 @@ def _best_test(
 
 
 @inline
-def differing_feature(sketch: Sketch, rows: U1x2, i: int, j: int, luck: np.uint64) -> int:
+def differing_feature(sketch: Sketch, rows: U8x2, i: int, j: int, luck: np.uint64) -> int:
     """A random feature on which two rows fall in different bins, or -1 if there is none."""
     width, n = rows.shape[1], 0
     for f in range(0, width, 64):
@@ -197,7 +199,7 @@ def reject(sketch: Sketch, sample: Sample, bins: Bins, f: int, low: int, high: i
 
 
 @tight
-def place(sketch: Sketch, bins: Bins, edges: U8x2, slot: int, recent: Sample) -> int:
+def place(sketch: Sketch, bins: Bins, edges: U64x2, slot: int, recent: Sample) -> int:
     """Mark the rectangle's edges for `add_rectangles`, and list the `recent` rows that it covers.
 
     They go in `sketch.others`, and their number is returned.

@@ -1,7 +1,7 @@
 """How a job passes between its learner and a worker, as one word that both change atomically."""
 
 from sdstream.native.jit import inline, tight
-from sdstream.native.state import I8
+from sdstream.native.state import I64
 from sdstream.native.threads import acquire, sleep_microseconds, yield_processor
 
 IDLE, POSTED, RUNNING, DONE = range(4)
@@ -19,7 +19,7 @@ def pause(turn: int) -> None:
 
 
 @tight
-def wait(status: I8) -> None:
+def wait(status: I64) -> None:
     """Return once no thread is running the job."""
     turn = 0
     while acquire(status) == RUNNING:
@@ -28,7 +28,7 @@ def wait(status: I8) -> None:
 
 
 @tight
-def is_posted_soon(status: I8, leave: I8, patience: int) -> bool:
+def is_posted_soon(status: I64, leave: I64, patience: int) -> bool:
     for turn in range(patience):
         if acquire(leave):
             break

@@ -9,7 +9,7 @@ import numpy as np
 
 from sdstream.native.bits import LIST_SPARE, list_bits, lowest_bit
 from sdstream.native.jit import inline, kernel, tight
-from sdstream.native.state import F4, F8, I8, U2, U8, State, U1x2, U8x2, aligned, opened
+from sdstream.native.state import F32, F64, I64, U16, U64, State, U8x2, U64x2, aligned, opened
 from sdstream.native.vectors import load, store, zeros
 from sdstream.rectangles.bins import Bins, unusual
 
@@ -21,10 +21,10 @@ MOST_TESTS = 15  # features that one rectangle may test, for the count to fit
 class Cover(State):
     """Room to find one row's cover in."""
 
-    ids: U2
+    ids: U16
     size: int
-    bits: U8
-    offsets: I8
+    bits: U64
+    offsets: I64
 
 
 def make_cover(n_slots: int, width: int) -> Cover:
@@ -36,7 +36,7 @@ def make_cover(n_slots: int, width: int) -> Cover:
 
 
 @tight
-def find_cover(bins: Bins, index: U8x2, rows: U1x2, i: int, cover: Cover) -> None:
+def find_cover(bins: Bins, index: U64x2, rows: U8x2, i: int, cover: Cover) -> None:
     """List the rectangles that cover the binned row i."""
     n_words, first, offsets, bits = index.shape[1], bins.first, cover.offsets, cover.bits
     n = n_dense = len(bins.dense)
@@ -86,18 +86,18 @@ def find_cover(bins: Bins, index: U8x2, rows: U1x2, i: int, cover: Cover) -> Non
 
 
 @inline
-def flip(index: U8x2, line: int, slot: int) -> None:
+def flip(index: U64x2, line: int, slot: int) -> None:
     index[np.uint64(line), np.uint64(slot >> 6)] ^= np.uint64(1) << np.uint64(slot & 63)
 
 
 @tight
-def clear(index: U8x2) -> None:
+def clear(index: U64x2) -> None:
     for w in range(0, index.size, 8):
         store(index, w, zeros(np.uint64, 8))
 
 
 @tight
-def add_rectangles(bins: Bins, old: U8x2, fresh: U8, new: U8x2) -> None:
+def add_rectangles(bins: Bins, old: U64x2, fresh: U64, new: U64x2) -> None:
     """Make `new` the old index with new rectangles in the `fresh` slots.
 
     On entry `new` holds only their edges: a bit on each line where one begins or ends rejecting.
@@ -116,7 +116,7 @@ def add_rectangles(bins: Bins, old: U8x2, fresh: U8, new: U8x2) -> None:
 
 
 @tight
-def _count_usual(bins: Bins, index: U8x2) -> None:
+def _count_usual(bins: Bins, index: U64x2) -> None:
     n_words = index.shape[1]
     extra = (len(index) - EXTRA_LINES) * n_words
     for w in range(0, 4 * n_words, 8):
@@ -133,11 +133,11 @@ def _count_usual(bins: Bins, index: U8x2) -> None:
 
 
 @kernel
-def _finish(address: int, index: U8x2) -> None:
+def _finish(address: int, index: U64x2) -> None:
     _count_usual(opened(Bins, address), index)
 
 
-def make_index(bins: Bins, lines: U8x2, n_slots: int, n_live: int) -> U8x2:
+def make_index(bins: Bins, lines: U64x2, n_slots: int, n_live: int) -> U64x2:
     """An index with these lines, and its slots from `n_live` on vacant."""
     index = aligned((len(lines) + EXTRA_LINES, n_slots // 64), np.uint64)
     index[: len(lines), : lines.shape[1]] = lines
@@ -146,7 +146,7 @@ def make_index(bins: Bins, lines: U8x2, n_slots: int, n_live: int) -> U8x2:
     return index
 
 
-def share_by_feature(bins: Bins, index: U8x2, amounts: F4) -> F8:
+def share_by_feature(bins: Bins, index: U64x2, amounts: F32) -> F64:
     """For each feature, the sum of the amounts of the rectangles that test it."""
     sums = np.zeros(len(bins.numbers))
     _share(bins.address, index, amounts, np.empty(index.shape[1], np.uint64), sums)
@@ -154,7 +154,7 @@ def share_by_feature(bins: Bins, index: U8x2, amounts: F4) -> F8:
 
 
 @kernel
-def _share(address: int, index: U8x2, amounts: F4, tested: U8, sums: F8) -> None:
+def _share(address: int, index: U64x2, amounts: F32, tested: U64, sums: F64) -> None:
     first, n_words = opened(Bins, address).first, index.shape[1]
     for f in range(len(sums)):
         for w in range(0, n_words, 8):

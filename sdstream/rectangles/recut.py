@@ -6,7 +6,7 @@ import numpy as np
 
 from sdstream.native.bits import cell_bits
 from sdstream.native.jit import kernel
-from sdstream.native.state import I4, I8, U1, F8x2, U8x2, aligned, opened
+from sdstream.native.state import I32, I64, U8, F64x2, U64x2, aligned, opened
 from sdstream.rectangles.bins import Bins, bin_of, binned_rows, blank_bins, match_bins
 from sdstream.rectangles.cuts import choose_bins, sort_columns
 from sdstream.rectangles.index import make_index
@@ -23,12 +23,12 @@ _GOLDEN = 0.6180339887
 @dataclass(frozen=True)
 class Recut:
     bins: Bins
-    index: U8x2
-    sources: I8  # for each line the old line that it continues, or -1
-    sorted_columns: F8x2  # of the rows that the bins were chosen on
+    index: U64x2
+    sources: I64  # for each line the old line that it continues, or -1
+    sorted_columns: F64x2  # of the rows that the bins were chosen on
 
 
-def kept_columns(old_width: int, width: int, cleared: list[int]) -> I4:
+def kept_columns(old_width: int, width: int, cleared: list[int]) -> I32:
     """For each column, the old column that it continues, or -1."""
     kept = np.arange(width, dtype=np.int32)
     kept[old_width:] = kept[cleared] = -1
@@ -39,7 +39,7 @@ def power_of_two(wanted: int, most: int) -> int:
     return min(1 << (wanted - 1).bit_length(), 1 << most.bit_length() - 1)
 
 
-def move_cells(ring: Ring, kept: I4, wanted: int) -> None:
+def move_cells(ring: Ring, kept: I32, wanted: int) -> None:
     """The first half of a recut: give the ring's cells these columns, and room for more rows."""
     length = power_of_two(wanted, min(8_192, max(CELL_BYTES // (8 * len(kept) + 1), 512)))
     if length != len(ring.cells) or not _is_unchanged(kept, ring.cells.shape[1]):
@@ -50,7 +50,7 @@ def move_cells(ring: Ring, kept: I4, wanted: int) -> None:
         ring.cells = cells
 
 
-def sample_rows(ring: Ring) -> I8:
+def sample_rows(ring: Ring) -> I64:
     """Rows spread over the recent past, and some from each class so that rare ones get cuts."""
     rows = last_rows(ring, len(ring.cells), len(ring.classes))
     if len(rows) <= 1_280:
@@ -65,8 +65,8 @@ def sample_rows(ring: Ring) -> I8:
 def recut(
     ring: Ring,
     old: Bins,
-    index: U8x2,
-    kept: I4,
+    index: U64x2,
+    kept: I32,
     *,
     n_live: int,
     n_slots: int,
@@ -95,17 +95,17 @@ def recut(
     return Recut(bins, make_index(bins, lines, n_slots, n_live), sources, columns)
 
 
-def matched(source: Bins, target: Bins, features: I4) -> U1:
+def matched(source: Bins, target: Bins, features: I32) -> U8:
     out = np.zeros(source.first[-1], np.uint8)
     match_bins(source.address, target.address, features, out)
     return out
 
 
-def _is_unchanged(kept: I4, old_width: int) -> bool:
+def _is_unchanged(kept: I32, old_width: int) -> bool:
     return np.array_equal(kept, np.arange(old_width))
 
 
-def _move_rows(ring: Ring, kept: I4, most_rows: int, wanted: int) -> None:
+def _move_rows(ring: Ring, kept: I32, most_rows: int, wanted: int) -> None:
     most = min(most_rows, max(RING_BYTES // (len(kept) + 1), SHORTEST_RING))
     old_length, length = len(ring.classes), power_of_two(wanted, most)
     if length == old_length and _is_unchanged(kept, ring.bins.shape[1]):
@@ -125,7 +125,7 @@ def _move_rows(ring: Ring, kept: I4, most_rows: int, wanted: int) -> None:
 
 
 @kernel
-def _rebin_rows(ring_address: int, old_address: int, address: int, kept: I4, moves: U1) -> None:
+def _rebin_rows(ring_address: int, old_address: int, address: int, kept: I32, moves: U8) -> None:
     """Rows whose cells are still held are binned exactly; older ones follow their bin's middle."""
     ring, old, bins = opened(Ring, ring_address), opened(Bins, old_address), opened(Bins, address)
     rows, cells = ring.bins, ring.cells

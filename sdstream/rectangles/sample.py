@@ -7,20 +7,20 @@ range of one feature's bins are then the XOR of two lines.
 import numpy as np
 
 from sdstream.native.jit import tight
-from sdstream.native.state import F4, U2, U8, State, U1x2, U8x2, aligned
+from sdstream.native.state import F32, U16, U64, State, U8x2, U64x2, aligned
 from sdstream.native.vectors import load, store
 from sdstream.rectangles.bins import Bins, binned_rows
 from sdstream.rectangles.ring import Ring, slot_of
 
 
 class Sample(State):
-    table: U8x2
-    members: U8x2  # the rows of each class, and last all rows
-    bins: U1x2
-    classes: U2
-    weights: F4
-    misses: F4
-    column: U8  # room to build one word of every line
+    table: U64x2
+    members: U64x2  # the rows of each class, and last all rows
+    bins: U8x2
+    classes: U16
+    weights: F32
+    misses: F32
+    column: U64  # room to build one word of every line
 
 
 def make_sample(size: int, bins: Bins, n_classes: int) -> Sample:

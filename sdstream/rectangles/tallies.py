@@ -7,7 +7,7 @@ import numpy as np
 
 from sdstream.native.floats import padded
 from sdstream.native.jit import inline, tight
-from sdstream.native.state import F4, F4x2
+from sdstream.native.state import F32, F32x2
 from sdstream.native.vectors import load, store, total, zeros
 from sdstream.rectangles.index import Cover
 
@@ -20,7 +20,7 @@ def _with_lanes(lanes: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """Two classes fit in one short vector, and their loops then need no inner one."""
 
     @inline
-    def sum_rows(table: F4x2, width: int, cover: Cover, out: F4) -> None:
+    def sum_rows(table: F32x2, width: int, cover: Cover, out: F32) -> None:
         ids, n = cover.ids, cover.size
         for start in range(0, width, lanes):
             a = b = c = d = zeros(np.float32, lanes)
@@ -34,7 +34,7 @@ def _with_lanes(lanes: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
             store(out, start, (a + b) + (c + d))
 
     @inline
-    def add_rows(table: F4x2, width: int, start: int, cover: Cover, gains: F4, step: F4) -> None:
+    def add_rows(table: F32x2, width: int, start: int, cover: Cover, gains: F32, step: F32) -> None:
         ids, vector = cover.ids, load(step, start, lanes)
         for k in range(cover.size):
             here = ids[k] * width + start
@@ -49,7 +49,7 @@ _sum_16, _add_16 = _with_lanes(16)
 
 
 @tight
-def sum_cover(table: F4x2, cover: Cover, out: F4) -> None:
+def sum_cover(table: F32x2, cover: Cover, out: F32) -> None:
     if table.shape[1] == 4:
         _sum_4(table, 4, cover, out)
     elif table.shape[1] == 8:
@@ -59,7 +59,7 @@ def sum_cover(table: F4x2, cover: Cover, out: F4) -> None:
 
 
 @tight
-def add_to_cover(table: F4x2, cover: Cover, gains: F4, step: F4) -> None:
+def add_to_cover(table: F32x2, cover: Cover, gains: F32, step: F32) -> None:
     """Add `step`, times each rectangle's gain. Parts of it that are zero are skipped."""
     if table.shape[1] == 4:
         _add_4(table, 4, 0, cover, gains, step)

@@ -13,14 +13,14 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
-from sdstream.native.state import I8
+from sdstream.native.state import I64
 from sdstream.rectangles.handover import PATIENCE
 
 MOST_THREADS = 4
 
 # A kernel that finishes the job at an address, then does later ones while they come soon enough
 # (see `is_posted_soon`).
-Work: TypeAlias = Callable[[int, I8, int], None]
+Work: TypeAlias = Callable[[int, I64, int], None]
 
 
 class Job(Protocol):

@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sdstream.errors import InputError
-from sdstream.rows import Moment, read_row
+from sdstream.inputs.rows import Moment, read_row
 from sdstream_cli.files import formats, ordering
 from sdstream_cli.files.cells import read_columns
 from sdstream_cli.files.datafile import open_file

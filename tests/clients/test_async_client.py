@@ -4,7 +4,8 @@ import numpy as np
 import psutil
 import pytest
 
-from sdstream_client import AsyncClient, Client, errors
+from sdstream.protocol import errors
+from sdstream_client import AsyncClient, Client
 from tests.clients.helpers import frozen, rows_of, stream
 
 

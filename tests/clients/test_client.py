@@ -13,7 +13,8 @@ import pytest
 
 import sdstream
 from sdstream import InputError, LimitError, SDClassifier
-from sdstream_client import Client, errors, wire
+from sdstream.protocol import codec, errors
+from sdstream_client import Client
 from tests.clients.helpers import rows_of, stream
 
 
@@ -83,7 +84,7 @@ def test_every_form_of_batch_comes_back_as_it_would_in_the_process(client, form)
 @pytest.mark.parametrize("fault", ["value", "label", "weight", "clash", "size"])
 def test_a_fault_in_the_last_row_of_a_split_batch_changes_nothing(client, fault):
     client.learn_one({"a": 1}, 7)
-    n = 2 * wire.MAX_BATCH_ROWS + 1
+    n = 2 * codec.MAX_BATCH_ROWS + 1
     X, y, w = [{"a": 1.0}] * n, ["x"] * n, [1] * n
     match fault:
         case "value":
@@ -214,7 +215,7 @@ def test_a_backup_is_an_archive_that_only_its_owner_can_read(client, tmp_path):
 
 def test_any_operation_can_be_called_by_name(client):
     assert client.call("learn", x={"a": 1}, y=1) == {"rows": 1}
-    assert client.hello()["limits"].items() >= wire.LIMITS.items()
+    assert client.hello()["limits"].items() >= codec.LIMITS.items()
 
 
 def test_threads_that_share_a_client_each_get_their_own_answers(client):

@@ -6,7 +6,8 @@ import pytest
 from river import checks, datasets, evaluate, metrics, preprocessing
 
 from sdstream import SDClassifier
-from sdstream_client import RemoteClassifier, errors
+from sdstream.protocol import errors
+from sdstream_client import RemoteClassifier
 
 
 def names(client):

@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from sdstream import InputError
-from sdstream_client import AsyncClient, Client, NoDaemonError, errors, wire
+from sdstream.protocol import codec, errors
+from sdstream_client import AsyncClient, Client, NoDaemonError
 from tests.clients.helpers import frozen, stream
 from tests.daemons import Daemon, eventually
 
@@ -29,7 +30,7 @@ def cluster(tmp_path_factory):
 
 
 def name_on(shard):
-    return next(name for n in NUMBERS if wire.shard_of(name := f"model-{n}", 2) == shard)
+    return next(name for n in NUMBERS if codec.shard_of(name := f"model-{n}", 2) == shard)
 
 
 def predictions_by(daemon, model):

@@ -11,7 +11,8 @@ import pytest
 import zmq.auth
 
 from sdstream import InputError, SDClassifier
-from sdstream_client import Client, NoDaemonError, ReplyTimeoutError, errors
+from sdstream.protocol import errors
+from sdstream_client import Client, NoDaemonError, ReplyTimeoutError
 from tests.clients.helpers import frozen, stream
 from tests.daemons import Daemon, eventually
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from sdstream import InputError, SDClassifier
-from sdstream_client import BufferedWriter, Client, ReplyTimeoutError, errors
+from sdstream.protocol import errors
+from sdstream_client import BufferedWriter, Client, ReplyTimeoutError
 from tests.clients.helpers import frozen, rows_of, stream
 from tests.daemons import eventually
 

@@ -8,9 +8,10 @@ import psutil
 import pytest
 
 import sdstream
+from sdstream.protocol import errors
 from sdstream_cli import training
 from sdstream_cli.files.options import FileOptions
-from sdstream_client import Client, NoDaemonError, errors
+from sdstream_client import Client, NoDaemonError
 from tests.cluster.faults import Serving, survive
 from tests.cluster.files import frame, write_stream
 from tests.daemons import eventually

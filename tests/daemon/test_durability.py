@@ -15,13 +15,14 @@ import pytest
 import sdstream
 from benchmarks.daemon import crashes
 from benchmarks.daemon.common import stream
-from sdstream_client import Client, errors
-from sdstream_daemon.lessons import Lesson
-from sdstream_daemon.model import Model
-from sdstream_daemon.records import Record
+from sdstream.protocol import errors
+from sdstream_client import Client
+from sdstream_daemon.models.model import Model
 from sdstream_daemon.settings import Policy
-from sdstream_daemon.snapshots import Snapshots
-from sdstream_daemon.store import Store
+from sdstream_daemon.storage.entries import Lesson
+from sdstream_daemon.storage.records import Record
+from sdstream_daemon.storage.snapshots import Snapshots
+from sdstream_daemon.storage.store import Store
 from tests.daemons import START_SECONDS, Daemon, Plain, eventually
 
 X, Y = stream(3000)

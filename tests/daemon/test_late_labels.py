@@ -6,7 +6,7 @@ import pytest
 import sdstream
 from benchmarks.daemon import labels
 from benchmarks.daemon.common import stream
-from sdstream_client import errors
+from sdstream.protocol import errors
 from tests.daemons import eventually
 
 X, Y = stream(600)

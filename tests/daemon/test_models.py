@@ -14,8 +14,9 @@ from prometheus_client.parser import text_string_to_metric_families
 import sdstream
 from benchmarks.daemon import crowd, growth
 from benchmarks.daemon.common import MB, stream
-from sdstream_client import Client, errors, link
-from sdstream_daemon.registry import Registry
+from sdstream.protocol import errors
+from sdstream_client import Client, link
+from sdstream_daemon.models.registry import Registry
 from tests.daemons import Daemon, Refused
 
 X, Y = stream(1200)

@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 
-from sdstream_client import wire
-from sdstream_daemon import events, order, receipts, store
-from sdstream_daemon.lessons import Lesson
-from sdstream_daemon.records import Record
+from sdstream.protocol import codec
+from sdstream_daemon.labels import events, order
 from sdstream_daemon.request import Request
 from sdstream_daemon.settings import DAY, Policy
-from sdstream_daemon.snapshots import Snapshot, outdated
+from sdstream_daemon.storage import receipts, store
+from sdstream_daemon.storage.entries import Lesson
+from sdstream_daemon.storage.records import Record
+from sdstream_daemon.storage.snapshots import Snapshot, outdated
 
 
 class Desk:
@@ -21,8 +22,8 @@ class Desk:
         self.record.save(db)
 
     def predict(self, numbers, day=0):
-        rows = [(str(n), wire.encode({"n": n}), b"") for n in numbers]
-        events.remember(self.db, 1, day * DAY, wire.encode([]), rows)
+        rows = [(str(n), codec.encode({"n": n}), b"") for n in numbers]
+        events.remember(self.db, 1, day * DAY, codec.encode([]), rows)
 
     def label(self, numbers, y, day=0):
         results = events.label(self.db, self.record, day * DAY, [(str(n), y, 1.0) for n in numbers])
@@ -34,7 +35,7 @@ class Desk:
         while not due:
             release = order.advance(self.db, self.record, day * DAY)
             for _, data in release.lessons:
-                self.learned += [row["n"] for row in Lesson.read(wire.decode(data)).batch]
+                self.learned += [row["n"] for row in Lesson.read(codec.decode(data)).batch]
             due = release.due
         order.purge(self.db, self.record, day * DAY)
 
@@ -110,11 +111,11 @@ def test_rows_are_each_released_once_whatever_the_order_of_their_labels(desk):
 
 def test_receipts_are_trimmed_to_the_window_and_idle_clients_expire(db):
     for seq in range(300):
-        receipts.add(db, Request(wire.encode({"v": 1, "seq": seq, "op": "", "client": b"c"})), {})
+        receipts.add(db, Request(codec.encode({"v": 1, "seq": seq, "op": "", "client": b"c"})), {})
     receipts.trim(db, {b"c"})
     newest = store.scalar(db, "SELECT max(time) FROM receipts")
     receipts.expire(db, newest + DAY - 1)
-    assert store.scalar(db, "SELECT min(seq) FROM receipts") == 300 - wire.REPLY_WINDOW
+    assert store.scalar(db, "SELECT min(seq) FROM receipts") == 300 - codec.REPLY_WINDOW
     receipts.expire(db, newest + DAY + 1)
     assert store.scalar(db, "SELECT count(*) FROM receipts") == 0
 

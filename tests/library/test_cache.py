@@ -10,7 +10,7 @@ import sdstream
 
 SCRIPT = """
 import numpy as np
-from sdstream.weights import Weights
+from sdstream.estimator.weights import Weights
 print(Weights().relative(np.array([2.0, 6.0]), 2, 0)[1])
 """
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from sdstream import InputError, SDClassifier
-from sdstream.explanation import Explanation
+from sdstream.explain.explanation import Explanation
 from sdstream.plots import plot_regions
 from tests.streams import restless
 

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pytest
 
 from sdstream import InputError
-from sdstream.batches import read_batch, read_labels
-from sdstream.columns import LEAST_ROOM, SPARE_WORDS, Columns
-from sdstream.rows import read_row
-from sdstream.weights import Weights
+from sdstream.estimator.weights import Weights
+from sdstream.inputs.batches import read_batch, read_labels
+from sdstream.inputs.columns import LEAST_ROOM, SPARE_WORDS, Columns
+from sdstream.inputs.rows import read_row
 
 DAY = 1_704_153_600.0  # 2024-01-02
 

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from sdstream import SDClassifier
-from sdstream.cells import are_categories
-from sdstream.rectangles import mix, neighbours
-from sdstream.rectangles.insight import recent_rows
+from sdstream.inputs.cells import are_categories
+from sdstream.sd import mix
+from sdstream.sd.inspection import recent_rows
+from sdstream.sd.votes import neighbours
 from tests.streams import restless
 
 

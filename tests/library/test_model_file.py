@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import sdstream
-from sdstream import ModelFileError, SDClassifier, modelfile
+from sdstream import ModelFileError, SDClassifier
+from sdstream.persistence import modelfile
 from tests.streams import restless
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import sdstream
-from sdstream.modelfile import VERSION
+from sdstream.persistence.modelfile import VERSION
 from tests.streams import accuracy, restless
 
 FOLDER = Path(__file__).parent / "models"

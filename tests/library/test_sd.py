@@ -13,7 +13,7 @@ from river import datasets, evaluate, metrics, preprocessing
 
 import sdstream
 from sdstream import InputError, SDClassifier, merge
-from sdstream.batches import read_batch, read_labels
+from sdstream.inputs.batches import read_batch, read_labels
 from tests.streams import accuracy, restless, threshold
 
 

@@ -8,8 +8,9 @@ from river import checks
 
 import sdstream
 from benchmarks.papers.problems import mixed
-from sdstream import KleinbergClassifier, ModelFileError, modelfile
-from sdstream.explanation import Explanation
+from sdstream import KleinbergClassifier, ModelFileError
+from sdstream.explain.explanation import Explanation
+from sdstream.persistence import modelfile
 from sdstream_client import Client
 from tests.daemons import START_SECONDS, Daemon
 from tests.library.test_model_file import leaves

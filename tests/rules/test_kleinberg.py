@@ -17,7 +17,7 @@ from sdstream import (
     StochasticEmbedding,
     measure,
 )
-from sdstream.batches import read_batch
+from sdstream.inputs.batches import read_batch
 from sdstream.kleinberg.discriminant import VACANT
 from sdstream.rectangles.covers import unpacked
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from sdstream.scores import Baselines, Scoreboard
+from sdstream.scoring.scores import Baselines, Scoreboard
 
 
 def answers(n, shares, seed=0):

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sdstream.batches import Coded, Floats
-from sdstream.rows import Label
-from sdstream.scores import Baselines, Counts, Scoreboard
+from sdstream.inputs.batches import Coded, Floats
+from sdstream.inputs.rows import Label
+from sdstream.scoring.scores import Baselines, Counts, Scoreboard
 from sdstream_cli.files.datafile import Chunk
 
 if TYPE_CHECKING:
-    from sdstream.base import Estimator
+    from sdstream.estimator.base import Estimator
 
 CURVE_POINTS = 100
 

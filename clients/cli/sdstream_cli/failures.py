@@ -55,7 +55,7 @@ def explained() -> Iterator[None]:
 def exit_code(error: Exception) -> int | None:
     """None for a fault in sdstream, which keeps its traceback."""
     from sdstream.errors import InputError, ModelFileError
-    from sdstream_client.errors import DaemonError
+    from sdstream.protocol.errors import DaemonError
 
     if isinstance(error, InputError | ModelFileError | FileNotFoundError):
         return BAD_INPUT

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sdstream.batches import Floats
-from sdstream.rows import Label
+from sdstream.inputs.batches import Floats
+from sdstream.inputs.rows import Label
 from sdstream_cli.failures import printable
 from sdstream_cli.files.cells import FORMULA
 

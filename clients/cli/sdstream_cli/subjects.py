@@ -62,7 +62,7 @@ class Subject:
 
     def declare(self, data: DataFile) -> None:
         """Create the daemon's model now, if the file needs it to have settings."""
-        from sdstream_client.errors import ModelExistsError
+        from sdstream.protocol.errors import ModelExistsError
 
         if self.undeclared(data):
             try:
@@ -90,7 +90,7 @@ class Subject:
 
 
 def served(client: Client, may_be_new: bool = False) -> Subject:
-    from sdstream_client.errors import UnknownModelError
+    from sdstream.protocol.errors import UnknownModelError
 
     try:
         facts = client.stats()

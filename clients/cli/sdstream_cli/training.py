@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import sdstream
-from sdstream.base import Estimator
-from sdstream.batches import Coded, Floats, Table
-from sdstream.rows import Label
+from sdstream.estimator.base import Estimator
+from sdstream.inputs.batches import Coded, Floats, Table
+from sdstream.inputs.rows import Label
 from sdstream_cli import screens
 from sdstream_cli.files.datafile import open_file
 from sdstream_cli.files.options import FileOptions

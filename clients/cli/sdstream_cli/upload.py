@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from sdstream.modelfile import write_atomically
+from sdstream.persistence.modelfile import write_atomically
 from sdstream_cli.failures import Failure
 from sdstream_cli.files.datafile import Chunk
 from sdstream_client import Client

@@ -17,10 +17,10 @@ from typing import (
     overload,
 )
 
-from sdstream_client import wire
+from sdstream.protocol import codec
+from sdstream.protocol.codec import Message
 from sdstream_client.link import Access, File, Plan
 from sdstream_client.routing import Reach, make_router
-from sdstream_client.wire import Message
 
 if TYPE_CHECKING:
     from sdstream_client.async_client import AsyncClient
@@ -59,7 +59,7 @@ class BaseClient(abc.ABC):
     def __init__(
         self,
         endpoint: str | Sequence[str] | None = None,
-        model: str = wire.DEFAULT_MODEL,
+        model: str = codec.DEFAULT_MODEL,
         *,
         timeout: float | None = None,
         key: File | None = None,
@@ -84,7 +84,7 @@ class BaseClient(abc.ABC):
             In a cluster, how many seconds a replica may be behind and still answer predictions.
             With 0 the writer answers them all.
         """
-        self.model = wire.read_model_name(model)
+        self.model = codec.read_model_name(model)
         self._router = make_router(endpoint, Access(timeout, key, server_key), max_stale)
         self._options: dict[str, Any] = {
             "timeout": timeout,
@@ -102,7 +102,7 @@ class BaseClient(abc.ABC):
         """A client for another model, on the same connections."""
         other = object.__new__(type(self))
         vars(other).update(vars(self))
-        other.model = wire.read_model_name(model)
+        other.model = codec.read_model_name(model)
         other._origin = self._origin or self  # the connections close with their first client
         return other
 

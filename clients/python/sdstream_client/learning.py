@@ -6,16 +6,16 @@ from operator import itemgetter
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
-from sdstream.batches import Floats, read_batch, read_labels, read_weights
-from sdstream.explanation import Explanation, Rule
-from sdstream.frames import labels_like, probabilities_like
-from sdstream.rows import Label, Name, check_classes, read_label, read_row, read_weight
-from sdstream_client import wire
+from sdstream.explain.explanation import Explanation, Rule
+from sdstream.inputs.batches import Floats, read_batch, read_labels, read_weights
+from sdstream.inputs.frames import labels_like, probabilities_like
+from sdstream.inputs.rows import Label, Name, check_classes, read_label, read_row, read_weight
+from sdstream.protocol import codec
+from sdstream.protocol.codec import Message
+from sdstream.protocol.errors import DaemonError, UnknownModelError
 from sdstream_client.base import BaseClient, operation
-from sdstream_client.errors import DaemonError, UnknownModelError
 from sdstream_client.link import Link, Plan
 from sdstream_client.splitting import Rows, join_predictions, pipeline, read_ids
-from sdstream_client.wire import Message
 
 T = TypeVar("T")
 Id = str | int
@@ -70,7 +70,7 @@ class Learning(BaseClient):
         message = {"op": "predict", "x": read_row(x)}
         if id is None:
             return self._call("ask", message, answer)
-        return self._keep(message | {"id": wire.read_id(id)}, answer)
+        return self._keep(message | {"id": codec.read_id(id)}, answer)
 
     def _keep(self, message: Message, answer: Callable[[Message], T]) -> Plan[T]:
         try:
@@ -85,7 +85,7 @@ class Learning(BaseClient):
         """Give the class of the row that was predicted with this `id`."""
         return self._call(
             "write",
-            {"op": "label", "id": wire.read_id(id), "y": read_label(y), "w": read_weight(w)},
+            {"op": "label", "id": codec.read_id(id), "y": read_label(y), "w": read_weight(w)},
         )
 
     # Many rows
@@ -164,7 +164,7 @@ class Learning(BaseClient):
         request["model"] = self.model
 
         def work(link: Link) -> Plan[list[Message]]:
-            token = None if once is None else wire.encode([self.model, once, rows.n_rows])
+            token = None if once is None else codec.encode([self.model, once, rows.n_rows])
             with link.posing_as(token) if token else contextlib.nullcontext():
                 return (yield from pipeline(link, request, rows, chunks, writes))
 

@@ -19,15 +19,15 @@ from typing import Any, TypeAlias, TypeVar
 import zmq
 
 from sdstream.errors import InputError
-from sdstream_client import wire
-from sdstream_client.errors import (
+from sdstream.protocol import codec
+from sdstream.protocol.codec import Message
+from sdstream.protocol.errors import (
     AbortedError,
     BusyError,
     DaemonError,
     ForbiddenError,
     error_from,
 )
-from sdstream_client.wire import Message
 
 T = TypeVar("T")
 Socket: TypeAlias = "zmq.Socket[bytes]"
@@ -178,10 +178,10 @@ class Link:
         if writes:
             message["client"] = self.client
         self._long = message["op"] in LONG_OPERATIONS
-        message["v"] = wire.VERSION
+        message["v"] = codec.VERSION
         message["seq"] = self.seq = seq = self.seq + 1
-        data = wire.encode(message)
-        wire.check_size(data)
+        data = codec.encode(message)
+        codec.check_size(data)
         self.unanswered[seq] = data
         try:
             self.socket.send(data)
@@ -210,7 +210,7 @@ class Link:
         return reply["result"]
 
     def receive(self, data: bytes) -> None:
-        reply = wire.decode(data, lists=True)
+        reply = codec.decode(data, lists=True)
         seq = reply["seq"]
         if "error" in reply:
             if seq is None:

@@ -8,14 +8,14 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO, TypedDict, Unpack
 
-from sdstream import modelfile
 from sdstream.errors import InputError, LimitError
-from sdstream.rows import read_label
-from sdstream_client import wire
+from sdstream.inputs.rows import read_label
+from sdstream.persistence import modelfile
+from sdstream.protocol import codec
+from sdstream.protocol.codec import Message
+from sdstream.protocol.errors import BadRequestError
 from sdstream_client.base import BaseClient, operation
-from sdstream_client.errors import BadRequestError
 from sdstream_client.link import File, Link, Plan
-from sdstream_client.wire import Message
 
 _PIECE_BYTES = 1 << 20
 _TRANSFER_TRIES = 3
@@ -120,10 +120,10 @@ class Managing(BaseClient):
     ) -> Plan[None]:
         """Serve a model file, or the bytes of one, under this client's model name."""
         size = len(source) if isinstance(source, bytes) else Path(source).stat().st_size
-        if size > wire.MAX_MODEL_FILE_BYTES:
+        if size > codec.MAX_MODEL_FILE_BYTES:
             raise LimitError(
                 f"{size:,} bytes are over the model_file_bytes limit "
-                f"of {wire.MAX_MODEL_FILE_BYTES:,}"
+                f"of {codec.MAX_MODEL_FILE_BYTES:,}"
             )
         data = source if isinstance(source, bytes) else Path(source).read_bytes()
         last = {"op": "import", "size": len(data), "replace": replace} | _fields(policy)

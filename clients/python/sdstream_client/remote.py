@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from river import base
 
-from sdstream.batches import read_batch
-from sdstream.frames import labels_like, probabilities_like
+from sdstream.inputs.batches import read_batch
+from sdstream.inputs.frames import labels_like, probabilities_like
+from sdstream.protocol.errors import DaemonError, ModelExistsError, UnknownModelError
 from sdstream_client.client import Client
-from sdstream_client.errors import DaemonError, ModelExistsError, UnknownModelError
 from sdstream_client.link import File
 
 

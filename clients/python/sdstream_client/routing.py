@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from sdstream.errors import InputError
-from sdstream_client import wire
-from sdstream_client.errors import DaemonError, ForbiddenError, UnknownModelError
+from sdstream.protocol import codec
+from sdstream.protocol.codec import Message
+from sdstream.protocol.errors import DaemonError, ForbiddenError, UnknownModelError
 from sdstream_client.link import PAUSE, Access, Link, NoDaemonError, Plan, ReplyTimeoutError
-from sdstream_client.wire import Message
 
 T = TypeVar("T")
 Work: TypeAlias = Callable[[Link], Plan[T]]
@@ -176,7 +176,7 @@ class ClusterRouter(Router):
         return next((place for place, role in self._roles.items() if role == (True, shard)), None)
 
     def _shard(self, model: str) -> int:
-        return wire.shard_of(model, self._n_shards or 1)
+        return codec.shard_of(model, self._n_shards or 1)
 
     def _wait(self, since: float, wanted: str) -> Plan[None]:
         """Pause, unless it is time to give up."""
@@ -251,7 +251,7 @@ class ClusterRouter(Router):
 
 
 def make_router(endpoint: str | Sequence[str] | None, access: Access, max_stale: float) -> Router:
-    given = wire.default_endpoint() if endpoint is None else endpoint
+    given = codec.default_endpoint() if endpoint is None else endpoint
     listed = given.split(",") if isinstance(given, str) else given
     endpoints = list(dict.fromkeys(one.strip() for one in listed))
     if not endpoints:

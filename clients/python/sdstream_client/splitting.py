@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sdstream.batches import Batch, Coded, Floats, Table
 from sdstream.errors import InputError, LimitError
-from sdstream.rows import Label
-from sdstream_client import wire
-from sdstream_client.errors import DaemonError, IdConflictError, StaleRequestError
+from sdstream.inputs.batches import Batch, Coded, Floats, Table
+from sdstream.inputs.rows import Label
+from sdstream.protocol import codec
+from sdstream.protocol.codec import Message
+from sdstream.protocol.errors import DaemonError, IdConflictError, StaleRequestError
 from sdstream_client.link import Link, Plan
-from sdstream_client.wire import Message
 
 WINDOW = 4  # chunks in flight: the daemon stores the next ones while it learns the first
 
-_LARGEST_CHUNK = wire.MAX_MESSAGE_BYTES // 2
+_LARGEST_CHUNK = codec.MAX_MESSAGE_BYTES // 2
 _FEWEST_ROWS = 256  # each column costs time in every chunk, so wide tables get larger chunks
 _FRAMING = 1024
 
@@ -35,9 +35,9 @@ class Rows:
 
     def fields(self, rows: slice) -> Message:
         return {
-            "X": None if self.batch is None else wire.pack_batch(self.batch[rows]),
-            "y": None if self.labels is None else wire.pack_coded(self.labels[rows]),
-            "w": None if self.weights is None else wire.pack_weights(self.weights[rows]),
+            "X": None if self.batch is None else codec.pack_batch(self.batch[rows]),
+            "y": None if self.labels is None else codec.pack_coded(self.labels[rows]),
+            "w": None if self.weights is None else codec.pack_weights(self.weights[rows]),
             "ids": None if self.ids is None else self.ids[rows],
         }
 
@@ -46,19 +46,19 @@ class Rows:
         if not self.n_rows:
             return [slice(0, 0)]
         header, sizes = self._sizes()
-        room = wire.MAX_MESSAGE_BYTES - header
+        room = codec.MAX_MESSAGE_BYTES - header
         if sizes.max() > room:
             raise LimitError(
                 f"row {sizes.argmax():,} alone is over the message_bytes limit "
-                f"of {wire.MAX_MESSAGE_BYTES:,}"
+                f"of {codec.MAX_MESSAGE_BYTES:,}"
             )
         ends = np.cumsum(sizes)
-        wanted = max(wire.CHUNK_BYTES, _FEWEST_ROWS * int(ends[-1]) // self.n_rows)
+        wanted = max(codec.CHUNK_BYTES, _FEWEST_ROWS * int(ends[-1]) // self.n_rows)
         budget = min(wanted, _LARGEST_CHUNK, room)
         chunks, start = [], 0
         while start < self.n_rows:
             fits = int(ends.searchsorted(ends[start] - sizes[start] + budget, "right"))
-            stop = min(max(fits, start + 1), start + wire.MAX_BATCH_ROWS)
+            stop = min(max(fits, start + 1), start + codec.MAX_BATCH_ROWS)
             chunks.append(slice(start, stop))
             start = stop
         return chunks
@@ -68,11 +68,13 @@ class Rows:
         header, sizes = _FRAMING, np.full(self.n_rows, 0 if self.weights is None else 8)
         coded: list[Coded[Any]] = [] if self.labels is None else [self.labels]
         if isinstance(self.batch, Table):
-            header += len(wire.encode(wire.pack_batch(self.batch[:0]))) + 16 * len(self.batch.texts)
+            header += len(codec.encode(codec.pack_batch(self.batch[:0]))) + 16 * len(
+                self.batch.texts
+            )
             sizes += 8 * len(self.batch.names)
             coded += self.batch.texts.values()
         elif self.batch is not None:
-            sizes += [len(wire.encode(row)) for row in self.batch]
+            sizes += [len(codec.encode(row)) for row in self.batch]
         for column in coded:
             sizes += 4 + _value_sizes([*column.values, ""])[column.codes]
         if self.ids is not None:
@@ -89,7 +91,7 @@ def read_ids(ids: Iterable[Any], batch: Batch | None = None) -> list[str]:
     if isinstance(ids, str | bytes):
         raise InputError("ids must be a list or column with one id for each row")
     given = ids if isinstance(ids, Sequence | Iterator) else np.asarray(ids).tolist()
-    checked = [wire.read_id(value) for value in given]
+    checked = [codec.read_id(value) for value in given]
     if batch is not None and len(checked) != len(batch):
         raise InputError(f"there are {len(batch):,} rows but {len(checked):,} ids")
     if batch is not None and len(set(checked)) < len(checked):
@@ -115,7 +117,7 @@ def pipeline(
     try:
         while len(results) < len(chunks):
             held = sum(map(len, link.unanswered.values()))
-            has_room = held + wire.MAX_MESSAGE_BYTES <= wire.MAX_BYTES_IN_FLIGHT
+            has_room = held + codec.MAX_MESSAGE_BYTES <= codec.MAX_BYTES_IN_FLIGHT
             if n_sent < len(chunks) and len(waiting) < WINDOW and has_room:
                 message = request | rows.fields(chunks[n_sent]) | {"after": seq if writes else None}
                 n_sent += 1
@@ -156,7 +158,7 @@ def _report(error: BaseException, acknowledged: int, in_doubt: int, n_rows: int)
 
 def join_predictions(results: list[Message]) -> tuple[list[Label], Floats]:
     """The model may meet new classes between two chunks, so columns are matched by class."""
-    parts = [wire.unpack_predictions(result) for result in results]
+    parts = [codec.unpack_predictions(result) for result in results]
     if len(parts) == 1:
         return parts[0]
     classes = Coded.of([label for known, _ in parts for label in known])

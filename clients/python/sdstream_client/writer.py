@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 from sdstream.errors import InputError
-from sdstream.rows import Label, Row, check_classes, read_label, read_row, read_weight
+from sdstream.inputs.rows import Label, Row, check_classes, read_label, read_row, read_weight
 
 if TYPE_CHECKING:
     from sdstream_client.client import Client

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from sdstream_daemon import receipts
 from sdstream_daemon.commands import admin, learning, reports
 from sdstream_daemon.commands.transfers import Transfers, export
 from sdstream_daemon.meter import Meter
-from sdstream_daemon.registry import Registry
+from sdstream_daemon.models.registry import Registry
 from sdstream_daemon.request import Request
+from sdstream_daemon.storage import receipts
 
 Handler = Callable[[Registry, Request], Any]
 Coroutine = Callable[[Registry, Request], Awaitable[Any]]

@@ -6,19 +6,20 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from sdstream.base import Estimator
 from sdstream.errors import InputError
-from sdstream.scores import Scoreboard
-from sdstream_client import errors, wire
-from sdstream_daemon import events, records, snapshots
+from sdstream.estimator.base import Estimator
+from sdstream.protocol import codec, errors
+from sdstream.scoring.scores import Scoreboard
 from sdstream_daemon.faults import log
-from sdstream_daemon.model import Model
-from sdstream_daemon.records import Record
-from sdstream_daemon.registry import Commit, Registry
+from sdstream_daemon.labels import events
+from sdstream_daemon.models.model import Model
+from sdstream_daemon.models.registry import Commit, Registry
 from sdstream_daemon.request import Request
 from sdstream_daemon.settings import Policy
-from sdstream_daemon.snapshots import Image, Snapshot
-from sdstream_daemon.store import Db
+from sdstream_daemon.storage import records, snapshots
+from sdstream_daemon.storage.records import Record
+from sdstream_daemon.storage.snapshots import Image, Snapshot
+from sdstream_daemon.storage.store import Db
 
 
 async def edit(
@@ -26,7 +27,7 @@ async def edit(
     request: Request | None,
     model: Model,
     change: Callable[[Db, Record], object] = lambda db, record: None,
-    result: wire.Message | None = None,
+    result: codec.Message | None = None,
 ) -> None:
     """Commit a change to a model's record, and make the model agree with it."""
 
@@ -49,9 +50,9 @@ def check_free(registry: Registry, name: str) -> None:
         raise errors.ModelExistsError(f"there is already a model named {name!r}")
 
 
-async def create(registry: Registry, request: Request) -> wire.Message:
-    kind = wire.field(request.fields, "kind", str, None)
-    settings = wire.field(request.fields, "settings", dict, {})
+async def create(registry: Registry, request: Request) -> codec.Message:
+    kind = codec.field(request.fields, "kind", str, None)
+    settings = codec.field(request.fields, "settings", dict, {})
     check_free(registry, request.model)
     policy = Policy.read(request.fields)
     # First, because making a model can call kernels, and those must not compile on the loop.
@@ -60,7 +61,7 @@ async def create(registry: Registry, request: Request) -> wire.Message:
     return {}
 
 
-async def configure(registry: Registry, request: Request) -> wire.Message:
+async def configure(registry: Registry, request: Request) -> codec.Message:
     policy = Policy.read(request.fields)
 
     def change(db: Db, record: Record) -> None:
@@ -71,7 +72,7 @@ async def configure(registry: Registry, request: Request) -> wire.Message:
     return {}
 
 
-async def drop(registry: Registry, request: Request) -> wire.Message:
+async def drop(registry: Registry, request: Request) -> codec.Message:
     await remove(registry, request, registry.find(request.model, sound=False))
     log.info("model %r: drop", request.model)
     return {}
@@ -91,7 +92,7 @@ async def remove(registry: Registry, request: Request | None, model: Model) -> N
         await registry.snapshots.remove(snapshot.file for snapshot in listed)
 
 
-async def pause(registry: Registry, request: Request) -> wire.Message:
+async def pause(registry: Registry, request: Request) -> codec.Message:
     model = registry.find(request.model)
 
     def change(db: Db, record: Record) -> None:
@@ -101,8 +102,8 @@ async def pause(registry: Registry, request: Request) -> wire.Message:
     return {}
 
 
-async def resume(registry: Registry, request: Request) -> wire.Message:
-    discard = wire.field(request.fields, "discard", bool, False)
+async def resume(registry: Registry, request: Request) -> codec.Message:
+    discard = codec.field(request.fields, "discard", bool, False)
 
     def change(db: Db, record: Record) -> None:
         if record.pause and discard:
@@ -128,7 +129,7 @@ async def resume(registry: Registry, request: Request) -> wire.Message:
     return {}
 
 
-async def snapshot(registry: Registry, request: Request) -> wire.Message:
+async def snapshot(registry: Registry, request: Request) -> codec.Message:
     model = registry.find(request.model)
     await edit(registry, None, model)  # stores a draft, and lets earlier writes go first
     result = {"snapshot": await registry.snapshots.take(model, pinned=True)}
@@ -136,7 +137,7 @@ async def snapshot(registry: Registry, request: Request) -> wire.Message:
     return result
 
 
-async def list_snapshots(registry: Registry, request: Request) -> wire.Message:
+async def list_snapshots(registry: Registry, request: Request) -> codec.Message:
     listed = await _listing(registry, registry.find(request.model, sound=False))
     return {
         "snapshots": [
@@ -150,8 +151,8 @@ async def _listing(registry: Registry, model: Model) -> list[Snapshot]:
     return await registry.store.run(lambda db: snapshots.listing(db, model.id))
 
 
-async def rollback(registry: Registry, request: Request) -> wire.Message:
-    number = wire.field(request.fields, "snapshot", int)
+async def rollback(registry: Registry, request: Request) -> codec.Message:
+    number = codec.field(request.fields, "snapshot", int)
     model = registry.find(request.model, sound=False)
     async with registry.snapshots.lock:
         kept = {snapshot.id: snapshot for snapshot in await _listing(registry, model)}
@@ -223,7 +224,7 @@ def _rebuild_classes(db: Db, record: Record, estimator: Estimator, backlog: bool
         record.claim([*pending, record.policy.default_label])
     except InputError as error:
         raise InputError(f"that model could not learn the labels that wait: {error}") from None
-    known = {wire.encode(label) for label in record.classes}
+    known = {codec.encode(label) for label in record.classes}
     record.marks = {key: mark for key, mark in record.marks.items() if key in known}
 
 

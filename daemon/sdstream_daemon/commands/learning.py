@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from sdstream.batches import Batch, Table
 from sdstream.errors import InputError
-from sdstream.rows import Label, check_classes, read_label, read_row, read_weight
-from sdstream_client import errors, wire
-from sdstream_daemon import events, order, records
-from sdstream_daemon.lessons import Lesson
-from sdstream_daemon.model import Model, breathe
-from sdstream_daemon.records import Record
-from sdstream_daemon.registry import Change, Commit, Registry
+from sdstream.inputs.batches import Batch, Table
+from sdstream.inputs.rows import Label, check_classes, read_label, read_row, read_weight
+from sdstream.protocol import codec, errors
+from sdstream_daemon.labels import events, order
+from sdstream_daemon.models.model import Model, breathe
+from sdstream_daemon.models.registry import Change, Commit, Registry
 from sdstream_daemon.request import Request
-from sdstream_daemon.store import Db
+from sdstream_daemon.storage import records
+from sdstream_daemon.storage.entries import Lesson
+from sdstream_daemon.storage.records import Record
+from sdstream_daemon.storage.store import Db
 
 ROWS_PER_BREATH = 128
 MAX_TOP = 1000
@@ -28,40 +29,40 @@ _LABEL_ERRORS = {
 }
 
 # The result of a prediction, the classes it knew, and each id with its row and probabilities.
-Answer = tuple[wire.Message, Sequence[Label], list[tuple[str, bytes, bytes]]]
+Answer = tuple[codec.Message, Sequence[Label], list[tuple[str, bytes, bytes]]]
 
 
-def predict(registry: Registry, request: Request) -> wire.Message:
-    return _predict(registry.find(request.model), wire.field(request.fields, "x", dict))
+def predict(registry: Registry, request: Request) -> codec.Message:
+    return _predict(registry.find(request.model), codec.field(request.fields, "x", dict))
 
 
-def _predict(model: Model, x: Any) -> wire.Message:
+def _predict(model: Model, x: Any) -> codec.Message:
     answer = model.estimator.predict_proba_one(x)
     classes, proba = list(answer), list(answer.values())
     label = classes[proba.index(max(proba))] if proba else None
     return {"label": label, "classes": classes, "proba": proba}
 
 
-async def predict_many(registry: Registry, request: Request) -> wire.Message:
-    full = wire.field(request.fields, "proba", bool, False)
-    batch = wire.unpack_batch(request.fields.get("X"))
-    return wire.pack_predictions(*await registry.find(request.model).predict(batch), full)
+async def predict_many(registry: Registry, request: Request) -> codec.Message:
+    full = codec.field(request.fields, "proba", bool, False)
+    batch = codec.unpack_batch(request.fields.get("X"))
+    return codec.pack_predictions(*await registry.find(request.model).predict(batch), full)
 
 
 async def predict_with_id(registry: Registry, request: Request) -> Any:
-    event, x = wire.read_id(request.fields["id"]), read_row(wire.field(request.fields, "x", dict))
+    event, x = codec.read_id(request.fields["id"]), read_row(codec.field(request.fields, "x", dict))
 
     async def answer(model: Model) -> Answer:
         result = _predict(model, x)
         proba = np.array(result["proba"], "<f8").tobytes()
-        return result, result["classes"], [(event, wire.encode(x), proba)]
+        return result, result["classes"], [(event, codec.encode(x), proba)]
 
     return await _remember(registry, request, answer)
 
 
 async def predict_with_ids(registry: Registry, request: Request) -> Any:
-    full = wire.field(request.fields, "proba", bool, False)
-    ids, batch = wire.unpack_ids(request.fields), wire.unpack_batch(request.fields.get("X"))
+    full = codec.field(request.fields, "proba", bool, False)
+    ids, batch = codec.unpack_ids(request.fields), codec.unpack_batch(request.fields.get("X"))
     if len(ids) != len(batch):
         raise InputError(f"there are {len(batch):,} rows but {len(ids):,} ids")
 
@@ -69,7 +70,7 @@ async def predict_with_ids(registry: Registry, request: Request) -> Any:
         classes, proba = await model.predict(batch)
         given = [row.tobytes() for row in proba.astype("<f8")]
         rows = list(zip(ids, await _pack_rows(batch), given, strict=True))
-        return wire.pack_predictions(classes, proba, full), classes, rows
+        return codec.pack_predictions(classes, proba, full), classes, rows
 
     return await _remember(registry, request, answer)
 
@@ -77,9 +78,9 @@ async def predict_with_ids(registry: Registry, request: Request) -> Any:
 async def _pack_rows(batch: Batch) -> list[bytes]:
     packed, size = [], 0
     for i in range(len(batch)):
-        packed.append(wire.encode(batch.row(i) if isinstance(batch, Table) else batch[i]))
+        packed.append(codec.encode(batch.row(i) if isinstance(batch, Table) else batch[i]))
         # A table names its columns once, and the stored rows each repeat them.
-        if (size := size + len(packed[-1])) > 16 * wire.MAX_MESSAGE_BYTES:
+        if (size := size + len(packed[-1])) > 16 * codec.MAX_MESSAGE_BYTES:
             raise errors.OverLimitError("these rows are over 16 times the message_bytes limit")
         if i % ROWS_PER_BREATH == ROWS_PER_BREATH - 1:
             await breathe()
@@ -94,7 +95,7 @@ async def _remember(
     async def prepare(model: Model) -> Change:
         nonlocal result
         result, classes, rows = await answer(model)
-        now, packed = time.time(), wire.encode(classes)
+        now, packed = time.time(), codec.encode(classes)
 
         def change(db: Db) -> Commit:
             events.remember(db, model.id, now, packed, rows)
@@ -111,7 +112,7 @@ async def _remember(
 
 
 async def learn(registry: Registry, request: Request) -> Any:
-    wire.field(request.fields, "proba", bool, False)
+    codec.field(request.fields, "proba", bool, False)
     lesson = Lesson.read(request.fields)
     result = None if lesson.asked_by else {"rows": len(lesson.batch)}
 
@@ -135,9 +136,9 @@ async def learn(registry: Registry, request: Request) -> Any:
 
 async def label(registry: Registry, request: Request) -> Any:
     fields = request.fields
-    event, weight = wire.read_id(fields.get("id")), 1 if fields.get("w") is None else fields["w"]
+    event, weight = codec.read_id(fields.get("id")), 1 if fields.get("w") is None else fields["w"]
 
-    def result(codes: list[str]) -> wire.Message:
+    def result(codes: list[str]) -> codec.Message:
         if (code := codes[0]) != events.OK:
             raise errors.error_from({"code": code, "message": _LABEL_ERRORS[code].format(event)})
         return {}
@@ -147,9 +148,9 @@ async def label(registry: Registry, request: Request) -> Any:
 
 
 async def label_many(registry: Registry, request: Request) -> Any:
-    ids = wire.unpack_ids(request.fields)
-    y = wire.unpack_labels(request.fields, len(ids))
-    w = wire.unpack_weights(request.fields, len(ids))
+    ids = codec.unpack_ids(request.fields)
+    y = codec.unpack_labels(request.fields, len(ids))
+    w = codec.unpack_weights(request.fields, len(ids))
     weights = [1.0] * len(ids) if w is None else w.tolist()
     labels = list(zip(ids, [y.values[code] for code in y.codes.tolist()], weights, strict=True))
     return await _label(registry, request, labels, lambda codes: {"results": codes})
@@ -159,7 +160,7 @@ async def _label(
     registry: Registry,
     request: Request,
     labels: list[tuple[str, Label, float]],
-    result: Callable[[list[str]], wire.Message],
+    result: Callable[[list[str]], codec.Message],
 ) -> Any:
     async def prepare(model: Model) -> Change:
         def change(db: Db) -> Commit:
@@ -176,22 +177,22 @@ async def _label(
 
 
 def explain(registry: Registry, request: Request) -> Any:
-    x = wire.field(request.fields, "x", dict)
+    x = codec.field(request.fields, "x", dict)
     return _method(registry, request, "explain_one")(x, top=_top(request, 5)).to_dict()
 
 
-async def neighbours(registry: Registry, request: Request) -> wire.Message:
-    x = wire.field(request.fields, "x", dict)
+async def neighbours(registry: Registry, request: Request) -> codec.Message:
+    x = codec.field(request.fields, "x", dict)
     found = _method(registry, request, "neighbours")(x, top=_top(request, 5))
     return {"neighbours": [vars(near) | {"x": list(near.x.items())} for near in found]}
 
 
-async def importances(registry: Registry, request: Request) -> wire.Message:
+async def importances(registry: Registry, request: Request) -> codec.Message:
     found = _method(registry, request, "feature_importances")()
     return {"names": list(found), "importances": list(found.values())}
 
 
-async def rules(registry: Registry, request: Request) -> wire.Message:
+async def rules(registry: Registry, request: Request) -> codec.Message:
     found = _method(registry, request, "strongest_rules")(_top(request, 10))
     return {"rules": [rule.to_dict() for rule in found]}
 
@@ -204,7 +205,7 @@ def _method(registry: Registry, request: Request, name: str) -> Any:
 
 
 def _top(request: Request, default: int) -> int:
-    top: int = wire.field(request.fields, "top", int, default)
+    top: int = codec.field(request.fields, "top", int, default)
     if not 0 <= top <= MAX_TOP:
         raise InputError(f"top must be from 0 to {MAX_TOP:,}")
     return top

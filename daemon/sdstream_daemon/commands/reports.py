@@ -4,34 +4,35 @@ import time
 from importlib.metadata import version
 from typing import Any
 
-from sdstream_client import wire
-from sdstream_daemon import order, records
+from sdstream.protocol import codec
+from sdstream_daemon.labels import order
 from sdstream_daemon.meter import Meter
-from sdstream_daemon.model import Model
-from sdstream_daemon.records import Record
-from sdstream_daemon.registry import Registry
+from sdstream_daemon.models.model import Model
+from sdstream_daemon.models.registry import Registry
 from sdstream_daemon.request import Request
-from sdstream_daemon.store import Db
+from sdstream_daemon.storage import records
+from sdstream_daemon.storage.records import Record
+from sdstream_daemon.storage.store import Db
 
 VERSION = version("sdstream")
 
 
-def hello(registry: Registry, request: Request) -> wire.Message:
+def hello(registry: Registry, request: Request) -> codec.Message:
     settings = registry.settings
     return {
-        "protocol": wire.VERSION,
+        "protocol": codec.VERSION,
         "version": VERSION,
         "role": "replica" if settings.follow else "writer",
         "shard": settings.shard,
-        "limits": wire.LIMITS | {"models": settings.max_models},
+        "limits": codec.LIMITS | {"models": settings.max_models},
     }
 
 
-async def list_models(registry: Registry, request: Request) -> wire.Message:
+async def list_models(registry: Registry, request: Request) -> codec.Message:
     return {"models": [_summary(model) for _, model in sorted(registry.models.items())]}
 
 
-async def stats(meter: Meter, registry: Registry, request: Request) -> wire.Message:
+async def stats(meter: Meter, registry: Registry, request: Request) -> codec.Message:
     figures = await model_figures(registry, registry.find(request.model, sound=False))
     return figures | {"daemon": daemon_figures(meter, registry)}
 

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import IO
 
 import sdstream
-from sdstream.scores import Scoreboard
-from sdstream_client import errors, wire
-from sdstream_daemon import store
+from sdstream.protocol import codec, errors
+from sdstream.scoring.scores import Scoreboard
 from sdstream_daemon.commands import admin
-from sdstream_daemon.registry import Registry
+from sdstream_daemon.models.registry import Registry
 from sdstream_daemon.request import Request
 from sdstream_daemon.settings import Policy
+from sdstream_daemon.storage import store
 
 PIECE_BYTES = 1 << 20
 IDLE_SECONDS = 300.0
@@ -59,12 +59,12 @@ class Transfers:
         transfer.used = time.monotonic()
         return transfer
 
-    async def upload(self, registry: Registry, request: Request) -> wire.Message:
-        offset = wire.field(request.fields, "offset", int)
-        data = wire.field(request.fields, "data", bytes)
-        if offset + len(data) > wire.MAX_MODEL_FILE_BYTES:
+    async def upload(self, registry: Registry, request: Request) -> codec.Message:
+        offset = codec.field(request.fields, "offset", int)
+        data = codec.field(request.fields, "data", bytes)
+        if offset + len(data) > codec.MAX_MODEL_FILE_BYTES:
             raise errors.OverLimitError(
-                f"the file is over the model_file_bytes limit of {wire.MAX_MODEL_FILE_BYTES:,}"
+                f"the file is over the model_file_bytes limit of {codec.MAX_MODEL_FILE_BYTES:,}"
             )
         transfer = self._find(request, offset) if offset else self._begin(registry, request)
         if await asyncio.to_thread(os.pwrite, transfer.file.fileno(), data, offset) < len(data):
@@ -72,11 +72,11 @@ class Transfers:
         transfer.size = max(transfer.size, offset + len(data))
         return {"size": transfer.size}
 
-    async def import_model(self, registry: Registry, request: Request) -> wire.Message:
-        size, policy = wire.field(request.fields, "size", int), Policy.read(request.fields)
+    async def import_model(self, registry: Registry, request: Request) -> codec.Message:
+        size, policy = codec.field(request.fields, "size", int), Policy.read(request.fields)
         file = self._find(request, size).file
         with self._open.pop(request.client).file:
-            if not wire.field(request.fields, "replace", bool, False):
+            if not codec.field(request.fields, "replace", bool, False):
                 admin.check_free(registry, request.model)
             data = await asyncio.to_thread(os.pread, file.fileno(), size, 0)
         estimator = await asyncio.to_thread(sdstream.loads, data)
@@ -86,7 +86,7 @@ class Transfers:
         await admin.install(registry, request, model, estimator, Scoreboard())
         return {}
 
-    async def backup(self, registry: Registry, request: Request) -> wire.Message:
+    async def backup(self, registry: Registry, request: Request) -> codec.Message:
         transfer = self._begin(registry, request)
         transfer.used = float("inf")
         try:
@@ -98,8 +98,8 @@ class Transfers:
         transfer.used = time.monotonic()
         return {"size": transfer.size}
 
-    async def download(self, registry: Registry, request: Request) -> wire.Message:
-        offset = wire.field(request.fields, "offset", int)
+    async def download(self, registry: Registry, request: Request) -> codec.Message:
+        offset = codec.field(request.fields, "offset", int)
         transfer = self._find(request, offset)
         data = await asyncio.to_thread(os.pread, transfer.file.fileno(), PIECE_BYTES, offset)
         if offset + len(data) == transfer.size:  # kept a moment, in case this piece is lost
@@ -107,7 +107,7 @@ class Transfers:
         return {"data": data}
 
 
-async def export(registry: Registry, request: Request) -> wire.Message:
+async def export(registry: Registry, request: Request) -> codec.Message:
     model = registry.find(request.model)
     async with model.turn:
         data = await asyncio.to_thread(model.estimator.to_bytes)

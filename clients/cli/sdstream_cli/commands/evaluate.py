@@ -12,7 +12,7 @@ from sdstream_cli.files.options import LEARNING, FileOptions, file_options
 from sdstream_cli.settings import NewFile, json_option, read_settings, refuse_overwrite, set_option
 
 if TYPE_CHECKING:
-    from sdstream.base import Estimator
+    from sdstream.estimator.base import Estimator
     from sdstream_cli.evaluation import Delay
 
 
@@ -74,8 +74,8 @@ def command(
 
 
 def _read_delay(delay: str, options: FileOptions) -> tuple[Delay, FileOptions]:
+    from sdstream.protocol.codec import read_duration
     from sdstream_cli.evaluation import Delay
-    from sdstream_client.wire import read_duration
 
     if delay.isdecimal():
         if options.time:

@@ -16,7 +16,7 @@ from sdstream_cli.settings import NewFile, json_option, refuse_overwrite
 from sdstream_cli.subjects import Subject, model_file_option, open_subject
 
 if TYPE_CHECKING:
-    from sdstream.rows import Row
+    from sdstream.inputs.rows import Row
 
 MOST_FEATURES = 20
 BAR_WIDTH = 30

@@ -35,9 +35,9 @@ def command(
     as_json: bool,
 ) -> None:
     """Teach the daemon's model the rows of FILE. The whole file is checked before any is sent."""
+    from sdstream.protocol.codec import default_endpoint
     from sdstream_cli.screens import counted, show, show_json
     from sdstream_cli.upload import Bookmark
-    from sdstream_client.wire import default_endpoint
 
     if resume and skip is not None:
         raise click.UsageError("give --resume or --skip, not both")

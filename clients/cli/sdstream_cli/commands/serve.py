@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
+from sdstream.protocol import codec
 from sdstream_cli.failures import FAILED, Failure
 from sdstream_cli.files.options import DEFAULT_SEED
 from sdstream_cli.settings import read_settings
-from sdstream_client import wire
 
 PATH = click.Path(path_type=Path)
 
@@ -48,7 +48,7 @@ def _read_config(ctx: click.Context, param: click.Parameter, path: Path | None) 
 
 
 def _duration(text: Any) -> float:
-    return wire.read_duration(text)
+    return codec.read_duration(text)
 
 
 def _shard(text: str) -> tuple[int, int]:
@@ -133,7 +133,7 @@ def command(**options: Any) -> None:
         from_file.get("default_label") if typed is None else read_settings([f"y={typed}"])["y"]
     )
     options["model_settings"] = from_file.get("settings", {}) | read_settings(options.pop("set"))
-    options["state_dir"] = options["state_dir"] or wire.default_state_dir()
+    options["state_dir"] = options["state_dir"] or codec.default_state_dir()
     try:
         serve(Settings(**options, policy=Policy.read(policy)))
     except StartError as error:

@@ -80,8 +80,8 @@ def _next_key(seconds: float) -> bytes:
 def _screens(client: Client, console: Console) -> Iterator[RenderableType]:
     from rich.text import Text
 
+    from sdstream.protocol.errors import UnknownModelError
     from sdstream_cli.status import Top
-    from sdstream_client.errors import UnknownModelError
 
     top = Top()
     for reading in itertools.count():

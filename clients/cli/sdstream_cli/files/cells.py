@@ -1,4 +1,4 @@
-"""Arrow columns as the numbers, categories and labels of `sdstream.rows`."""
+"""Arrow columns as the numbers, categories and labels of `sdstream.inputs.rows`."""
 
 import math
 import re
@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from sdstream.batches import Coded, Floats, Table, read_table
-from sdstream.rows import MISSING_TEXTS, Label, read_label, read_text, seconds
+from sdstream.inputs.batches import Coded, Floats, Table, read_table
+from sdstream.inputs.rows import MISSING_TEXTS, Label, read_label, read_text, seconds
 from sdstream_cli.files.spelling import Spelling
 
 # Only a shortcut: Arrow reads these as `read_text` does, and all other text goes to `read_text`.

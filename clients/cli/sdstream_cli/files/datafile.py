@@ -17,9 +17,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from sdstream.batches import Coded, Floats, Table
 from sdstream.errors import InputError
-from sdstream.rows import MAX_TEXT, Label, check_width
+from sdstream.inputs.batches import Coded, Floats, Table
+from sdstream.inputs.rows import MAX_TEXT, Label, check_width
 from sdstream_cli.failures import listed, note
 from sdstream_cli.files.cells import read_columns, read_ids
 from sdstream_cli.files.formats import chunk_rows, fold, open_format

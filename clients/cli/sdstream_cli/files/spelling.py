@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sdstream.errors import InputError
-from sdstream.rows import MISSING_TEXTS
+from sdstream.inputs.rows import MISSING_TEXTS
 
 GAPS = " \u00a0\u202f'"
 NUMBER = {

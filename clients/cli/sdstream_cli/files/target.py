@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import pyarrow as pa
 
-from sdstream.batches import Coded
 from sdstream.errors import InputError
-from sdstream.rows import MAX_CLASSES, Label
+from sdstream.inputs.batches import Coded
+from sdstream.inputs.rows import MAX_CLASSES, Label
 from sdstream_cli.files.cells import distinct_values, read_class
 
 SORTED_BY_CHANCE = 1e-4

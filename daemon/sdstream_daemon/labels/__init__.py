@@ -1,0 +1,1 @@
+"""Predictions that wait for a label, and when a label is learned."""

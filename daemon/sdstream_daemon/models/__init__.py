@@ -1,0 +1,1 @@
+"""The served models: their registry, their recovery and their replicas."""

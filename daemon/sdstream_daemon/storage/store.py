@@ -1,0 +1,153 @@
+"""The SQLite database, and the thread that waits for the disk so that the server need not."""
+
+import asyncio
+import queue
+import sqlite3
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+from sdstream.protocol.errors import DaemonError
+from sdstream_daemon.faults import StartError, as_refusal, log
+
+T = TypeVar("T")
+Db: TypeAlias = sqlite3.Connection
+Job: TypeAlias = tuple[Callable[[Db], Any], asyncio.Future[Any]]
+
+FILE_NAME = "state.db"
+VERSION = 1
+MAX_GROUP = 256
+COMPLAIN_EVERY = 60.0
+
+
+class Store:
+    """Runs jobs in the order given. Those that wait together share a transaction and a sync.
+
+    A job is all or nothing. It may be run twice, so it must change nothing but the database.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / FILE_NAME
+        self.commits = 0
+        self._db = connect(self.path)
+        self._complained = -COMPLAIN_EVERY
+        self._loop = asyncio.get_running_loop()
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._work, name="sdstream-store", daemon=True)
+        self._thread.start()
+
+    def run(self, job: Callable[[Db], T]) -> asyncio.Future[T]:
+        """The job's result, once its changes are on disk."""
+        future = self._loop.create_future()
+        self._jobs.put((job, future))
+        return future
+
+    @property
+    def queue_depth(self) -> int:
+        return self._jobs.qsize()
+
+    def copy_to(self, path: Path) -> None:
+        """Write a consistent copy. Any thread may call this, and commits go on meanwhile."""
+        with closing(sqlite3.connect(self.path)) as db:
+            db.execute("VACUUM INTO ?", (str(path),))
+
+    def close(self) -> None:
+        self._jobs.put(None)
+        self._thread.join()
+        self._db.close()
+
+    def _work(self) -> None:
+        while job := self._jobs.get():
+            group = [job]
+            while len(group) < MAX_GROUP and not self._jobs.empty():
+                if (job := self._jobs.get()) is None:
+                    self._jobs.put(None)
+                    break
+                group.append(job)
+            self._loop.call_soon_threadsafe(_deliver, group, self._commit(group))
+
+    def _commit(self, group: list[Job]) -> list[Any]:
+        changes = self._db.total_changes
+        try:
+            self._db.execute("BEGIN")
+            if len(group) == 1:
+                outcomes = [group[0][0](self._db)]
+            else:
+                outcomes = [self._attempt(job) for job, _ in group]
+            self._db.commit()
+        except Exception as error:
+            self._db.rollback()
+            if len(group) > 1:  # the reads among them, and the smaller writes, may still succeed
+                return [self._commit([job])[0] for job in group]
+            if isinstance(error, sqlite3.Error):
+                self._complain(error)
+            return [as_refusal(error)]
+        self.commits += self._db.total_changes > changes
+        return outcomes
+
+    def _attempt(self, job: Callable[[Db], Any]) -> Any:
+        self._db.execute("SAVEPOINT job")
+        try:
+            outcome = job(self._db)
+        except sqlite3.Error:
+            raise  # SQLite may have ended the whole transaction
+        except Exception as error:
+            self._db.execute("ROLLBACK TO job")
+            outcome = as_refusal(error)
+        self._db.execute("RELEASE job")
+        return outcome
+
+    def _complain(self, error: sqlite3.Error) -> None:
+        if time.monotonic() - self._complained >= COMPLAIN_EVERY:
+            self._complained = time.monotonic()
+            log.error("cannot commit to %s, so writes are refused: %s", self.path, error)
+
+
+def _deliver(group: list[Job], outcomes: list[Any]) -> None:
+    for (_, future), outcome in zip(group, outcomes, strict=True):
+        if future.cancelled():
+            continue
+        if isinstance(outcome, DaemonError):
+            future.set_exception(outcome)
+        else:
+            future.set_result(outcome)
+
+
+def connect(path: Path) -> Db:
+    try:
+        db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        version = scalar(db, "PRAGMA user_version")
+        if version > VERSION:
+            raise StartError(f"{path} was written by a newer sdstream: upgrade to open it")
+        db.executescript(
+            """PRAGMA journal_mode = WAL;
+            PRAGMA synchronous = FULL;
+            PRAGMA journal_size_limit = 16777216;
+            PRAGMA temp_store = MEMORY;"""
+        )
+        if not version:
+            db.executescript(
+                files("sdstream_daemon.storage").joinpath("schema.sql").read_text("utf-8")
+            )
+    except sqlite3.Error as error:
+        raise StartError(f"cannot open {path}: {error}") from None
+    return db
+
+
+def scalar(db: Db, query: str, *values: object) -> Any:
+    """The first column of the first row, or None if there is no row."""
+    row = db.execute(query, values).fetchone()
+    return row and row[0]
+
+
+def get_meta(db: Db, name: str) -> Any:
+    return scalar(db, "SELECT value FROM meta WHERE name = ?", name)
+
+
+def set_meta(db: Db, name: str, value: object) -> None:
+    if get_meta(db, name) != value:  # so that a daemon can start on a full disk
+        db.execute("REPLACE INTO meta VALUES (?, ?)", (name, value))

@@ -1,0 +1,1 @@
+"""Explanations, and the wording of rules."""

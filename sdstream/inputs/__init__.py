@@ -1,0 +1,1 @@
+"""Reading and checking rows, batches and frames. Nothing here needs numba."""

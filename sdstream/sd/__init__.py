@@ -1,0 +1,1 @@
+"""`SDClassifier`: the estimator, its background job, its votes and their mix."""
