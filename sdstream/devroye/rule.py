@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sdstream.devroye.points import TILE, UNLIMITED, Points, put
-from sdstream.estimator.core import Classes
+from sdstream.estimator.base import Classes
 from sdstream.estimator.explaining import Explaining
 from sdstream.estimator.settings import whole
 from sdstream.explain.explanation import shown
@@ -81,7 +81,7 @@ class PointRule(Explaining):
     def _restore(self, state: dict[str, Any]) -> None:
         width, n_classes = self._columns.width, len(self.classes)
         self._reshape(width, n_classes, [])
-        self._points.restore(state["points"], self.rows_learned, width, n_classes)
+        self._points.restore(state["points"], self._rows_seen, width, n_classes)
         spare = self._points.cells[:, len(self._columns.slots) :]
         expect(np.isnan(spare).all(), "a stored row holds a feature with no name")
         self._resize(self._points.held)

@@ -1,38 +1,251 @@
-"""The base class of every estimator, which adds batches and the model file to its `Core`."""
+"""The base class of every estimator: labels, weights, locking, batches and the model file."""
 
+import abc
 import os
-from collections.abc import Iterator
-from typing import Any, ClassVar, Self
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
+from river import base
 
 from sdstream.errors import InputError
-from sdstream.estimator.core import NO_CLASSES, NO_WEIGHTS, Core
-from sdstream.estimator.weights import balance
-from sdstream.inputs.batches import (
-    Batch,
-    Coded,
-    Floats,
-    Table,
-    read_batch,
-    read_labels,
-    read_weights,
-)
+from sdstream.estimator.locking import Broken, model_lock, signals_held
+from sdstream.estimator.weights import Weights, balance
+from sdstream.inputs.batches import Batch, Coded, Floats, Table, read_batch
+from sdstream.inputs.columns import Columns
+from sdstream.inputs.examples import Examples, Votes, read_examples
 from sdstream.inputs.frames import labels_like, probabilities_like
 from sdstream.inputs.rows import (
     Label,
+    Name,
+    Row,
     check_classes,
     read_label,
+    read_name,
+    read_row,
+    read_weight,
 )
 from sdstream.persistence import modelfile
 
+Classes: TypeAlias = NDArray[np.int32]
+
 CHUNK_CELLS = 1 << 17  # a batch is encoded in parts that stay in the processor's cache
 
+_PLAIN_LABELS = (bool, int, str)
+NO_CLASSES, NO_WEIGHTS, _NO_ROWS = np.empty(0, np.int32), np.empty(0), np.empty((0, 0))
 
-class Estimator(Core):
-    """A classifier that is a pure function of its settings and its labelled rows."""
+
+class Answers(NamedTuple):
+    """What a model says of some rows. The parts that were not asked for are None."""
+
+    proba: Floats
+    votes: Votes | None = None  # to be handed back as `Examples.votes`
+    shares: Floats | None = None  # each feature's share of the answer's lead over its rival
+
+    def rows(self, rows: slice) -> "Answers":
+        return Answers(
+            self.proba[rows],
+            None if self.votes is None else self.votes[rows],
+            None if self.shares is None else self.shares[rows],
+        )
+
+
+class Schedule(NamedTuple):
+    """Rows to answer in the course of learning others."""
+
+    batch: Batch
+    arrived: NDArray[np.int64]  # for each, how many of the others are learned before it
+    answers: Answers
+
+
+class Estimator(base.Classifier):
+    """A classifier that is a pure function of its settings and of what it was told.
+
+    A subclass fills in the abstract methods. They see only cells (see `inputs.cells`) and class
+    numbers, always in writable C-ordered arrays, and are called with the model locked.
+    """
 
     kind: ClassVar[str]
+    n_served: ClassVar[int] = 0  # numbers in a row of `Answers.votes`
+    has_shares: ClassVar[bool] = False
+    keeps_schedules: ClassVar[bool] = False  # whether `_learn_examples` may be given one
+
+    def __init__(self, balanced: bool = False, categorical: Sequence[Name] = ()) -> None:
+        if not isinstance(balanced, bool):
+            raise InputError(f"balanced must be true or false, not {balanced!r}")
+        if not isinstance(categorical, list | tuple):
+            raise InputError(f"categorical must be a list of feature names, not {categorical!r}")
+        self.balanced = balanced
+        self.categorical = list(map(read_name, categorical))  # river cannot clone an empty tuple
+        self.classes: list[Label] = []
+        self.rows_learned = 0
+        self._corrections = 0  # rows that were learned again, with another label
+        self._reads_text = False  # whether a single row must be shown to `_read_text`
+        self._numbers: dict[Label, int] = {}
+        self._totals = np.zeros(0)  # weight per class, kept only when balanced
+        self._columns = Columns(self.categorical)
+        self._weights = Weights()
+        self._lock = model_lock()
+
+    # What a subclass provides
+
+    @abc.abstractmethod
+    def _reshape(self, width: int, n_classes: int, renamed: list[int]) -> None:
+        """Make room for this many columns and classes; neither ever shrinks.
+
+        The columns in `renamed` now hold a new feature, which earlier rows lack. The first call
+        comes before any other method is used.
+        """
+
+    @abc.abstractmethod
+    def _learn(self, cells: Floats, classes: Classes, weights: Floats, out: Floats) -> None:
+        """Learn rows in order. Unless `out` is empty, write each row's prior prediction there."""
+
+    @abc.abstractmethod
+    def _predict(self, cells: Floats, out: Floats) -> None:
+        """Write probabilities that sum to 1, a row of `out` for each row of `cells`."""
+
+    @abc.abstractmethod
+    def _state(self) -> dict[str, Any]:
+        """All that later answers depend on, as arrays and msgpack's plain types."""
+
+    @abc.abstractmethod
+    def _restore(self, state: dict[str, Any]) -> None:
+        """Check and take over a `_state()`. Columns, classes and `rows_learned` are already set."""
+
+    @abc.abstractmethod
+    def _held_cells(self) -> Iterable[Floats]:
+        """Arrays that hold every category whose text the model may still have to show."""
+
+    def _learn_examples(
+        self,
+        examples: Examples,
+        cells: Floats,
+        classes: Classes,
+        weights: Floats,
+        out: Floats,
+        schedule: Schedule | None,
+    ) -> None:
+        """`_learn`, for a model that also uses the rows' text, served votes or corrections."""
+        self._learn(cells, classes, weights, out)
+
+    def _answer_rows(self, batch: Batch, cells: Floats, answers: Answers) -> None:
+        """`_predict`, for a model that also uses the rows' text, or fills in votes or shares."""
+        self._predict(cells, answers.proba)
+
+    def _read_text(self, x: Any) -> None:
+        """Take what the cells leave out from the row that is now in `self._columns.row`."""
+
+    def _learn_row(self, number: int, weight: float) -> None:
+        """Learn `self._columns.row`."""
+        self._learn(self._columns.row, np.array([number], np.int32), np.array([weight]), _NO_ROWS)
+
+    def _predict_row(self) -> list[float]:
+        """The probabilities of `self._columns.row`."""
+        out = np.empty((1, len(self.classes)))
+        self._predict(self._columns.row, out)
+        proba: list[float] = out[0].tolist()
+        return proba
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Around any change of several steps, since kernels trust the arrays to match."""
+        with signals_held():
+            try:
+                yield
+            except BaseException as error:
+                self._lock = Broken(error)
+                raise
+
+    @property
+    def features(self) -> list[Name]:
+        """The names of the features that the model uses."""
+        return self._columns.names
+
+    @property
+    def _rows_seen(self) -> int:
+        """How many rows `_learn` has been given."""
+        return self.rows_learned + self._corrections
+
+    # One row
+
+    def learn_one(self, x: Any, y: Any, w: float = 1.0) -> None:
+        """Learn that row `x` has class `y`. The weight `w` is relative to other rows' weights."""
+        if type(w) is not float or w != 1.0:
+            w = read_weight(w)
+        with self._lock:
+            number = self._numbers.get(y if type(y) in _PLAIN_LABELS else read_label(y))
+            columns = self._columns
+            if number is None or columns.is_crowded or not columns.fill_quickly(x):
+                row, label = read_row(x), read_label(y)
+                if number is None:
+                    self.check_labels([label])
+                if not w:
+                    return
+                number = self._meet(row, label)
+                columns.fill_row(row, remember=True)
+            elif not w:
+                return
+            if w != 1.0 or self._weights.history is not None:
+                w = self._weights.relative(np.array([w]), 1, self._rows_seen).item()
+            if self._reads_text:
+                self._read_text(x)
+            # Ctrl-C is noticed as the kernel returns, and the row must have been counted by then.
+            self.rows_learned += 1
+            if self.balanced:
+                self._totals[number] += w
+            self._learn_row(number, w)
+
+    def predict_proba_one(self, x: Any, **kwargs: Any) -> dict[Any, float]:
+        """The probability of every class seen so far."""
+        with self._lock:
+            return dict(zip(self.classes, self._answer(x), strict=True))
+
+    def predict_one(self, x: Any, **kwargs: Any) -> Any:
+        """The likeliest class, or None before anything is learned."""
+        with self._lock:
+            proba = self._answer(x)
+            return self.classes[proba.index(max(proba))] if proba else None
+
+    def _answer(self, x: Any) -> list[float]:
+        if not self._columns.fill_quickly(x):
+            self._columns.fill_row(read_row(x))
+        if not self.classes:
+            return []
+        if self._reads_text:
+            self._read_text(x)
+        proba = self._predict_row()
+        if self.balanced:
+            balance(row := np.array([proba]), self._totals, NO_CLASSES, NO_WEIGHTS)
+            proba = row[0].tolist()
+        return proba
+
+    def check_labels(self, values: Sequence[Label], pending: Iterable[Label] = ()) -> None:
+        """Refuse labels that could not be learned after the `pending` ones."""
+        if any(value not in self._numbers for value in values):
+            check_classes([*self.classes, *pending, *values])
+
+    def _meet(self, row: Row, label: Label) -> int:
+        """Register what is new in a labelled row, and return its class's number."""
+        columns, is_new = self._columns, label not in self._numbers
+        columns.prune_words(self._held_cells)
+        seats = columns.count(row, self._rows_seen)
+        if is_new or seats:
+            with self._changing():
+                if is_new:
+                    self._numbers[label] = len(self.classes)
+                    self.classes = [*self.classes, label]  # earlier answers keep their own list
+                    self._totals = np.append(self._totals, 0.0)
+                columns.seat(seats)
+                self._reshape(columns.width, len(self.classes), list(seats.values()))
+        return self._numbers[label]
+
+    @property
+    def _multiclass(self) -> bool:
+        return True
 
     def room(self) -> int:
         """How many rows can be learned now without waiting for background work."""
@@ -67,15 +280,13 @@ class Estimator(Core):
 
     def learn_many(self, X: Any, y: Any, w: Any = None) -> None:
         """Learn a dataframe, 2-D array or list of rows, exactly as `learn_one` would in turn."""
-        batch = read_batch(X)
-        self.learn_batch(batch, read_labels(y, len(batch)), read_weights(w, len(batch)))
+        self.learn_examples(read_examples(X, y, w))
 
     def predict_then_learn_many(self, X: Any, y: Any, w: Any = None) -> Any:
         """Learn the rows, and return each one's label as predicted just before learning it."""
-        batch = read_batch(X)
-        labels, weights = read_labels(y, len(batch)), read_weights(w, len(batch))
+        examples = read_examples(X, y, w)
         with self._lock:
-            proba = self.learn_batch(batch, labels, weights, predict=True)
+            proba = self.learn_examples(examples, predict=True)
             return labels_like(X, self.classes, proba)
 
     def predict_proba_many(self, X: Any) -> Any:
@@ -90,14 +301,26 @@ class Estimator(Core):
 
     def predict_batch(self, batch: Batch) -> Floats:
         """`predict_proba_many` for rows that are already read."""
+        return self.answer_batch(batch).proba
+
+    def answer_batch(self, batch: Batch, votes: bool = False, reasons: bool = False) -> Answers:
+        """The rows' probabilities, and if asked their served votes and their features' shares."""
         with self._lock:
-            out = np.empty((len(batch), len(self.classes)))
+            n = len(batch)
+            answers = Answers(
+                np.empty((n, len(self.classes))),
+                np.full((n, self.n_served), np.nan, np.float32) if votes else None,
+                np.zeros((n, len(self._columns.slots))) if reasons and self.has_shares else None,
+            )
             if self.classes:
                 step = self._chunk_rows()
-                for start in range(0, len(batch), step):
+                for start in range(0, n, step):
                     rows = slice(start, start + step)
-                    out[rows] = self._predict_cells(self._encode(batch[rows]))
-            return out
+                    part = batch if n <= step else batch[rows]
+                    self._answer_rows(part, self._encode(part), answers.rows(rows))
+                if self.balanced:
+                    balance(answers.proba, self._totals, NO_CLASSES, NO_WEIGHTS)
+            return answers
 
     def _predict_cells(self, cells: Floats) -> Floats:
         out = np.empty((len(cells), len(self.classes)))
@@ -113,59 +336,124 @@ class Estimator(Core):
         weights: Floats | None = None,
         predict: bool = False,
     ) -> Floats:
+        return self.learn_examples(Examples(batch, labels, weights), predict)
+
+    def learn_examples(self, examples: Examples, predict: bool = False) -> Floats:
         """`learn_many` for input that is already read.
 
         With `predict`, returns each row's probabilities from just before it was learned, with
         zeros for the classes not yet seen.
         """
         with self._lock:
+            labels, n = examples.labels, len(examples)
             if not self._numbers.keys() >= set(labels.values):
                 self.check_labels([labels.values[i] for i in np.unique(labels.codes).tolist()])
+            if examples.votes is not None and examples.votes.shape != (n, self.n_served):
+                examples = replace(examples, votes=None)  # another kind of model served the rows
             most = len(self._numbers.keys() | labels.values)
-            out = np.zeros((len(batch) if predict else 0, most))
+            out = np.zeros((n if predict else 0, most))
             start = 0
-            while start < len(batch):
+            while start < n:
                 rows = slice(start, start + self._chunk_rows())
-                part = None if weights is None else weights[rows]
                 with self._changing():
-                    start += self._learn_run(batch[rows], labels[rows], part, out[rows])
+                    start += self._learn_run(examples[rows], out[rows])
             return out[:, : len(self.classes)]
 
-    def _learn_run(
-        self, batch: Batch, labels: Coded[Label], weights: Floats | None, out: Floats
-    ) -> int:
+    def replay_examples(self, examples: Examples, arrived: NDArray[np.int64]) -> Floats:
+        """Answer the last `len(arrived)` rows, and learn each row when its label arrives.
+
+        Row i of those is answered once the first `arrived[i]` examples have been learned. Its
+        votes are written into `examples.votes`, from where they are read when it is learned.
+        """
+        with self._lock:
+            new = examples[len(examples) - len(arrived) :]
+            out = np.zeros((len(new), len(self._numbers.keys() | examples.labels.values)))
+            learned = answered = 0
+            while answered < len(new):
+                step, classes = self._chunk_rows(), NO_CLASSES
+                if self.classes and self.keeps_schedules and not self.balanced:
+                    last = arrived[min(answered + step, len(new)) - 1]
+                    classes = self._known_classes(examples[learned : min(last, learned + step)])
+                end = min(
+                    int(arrived.searchsorted(learned + len(classes), "right")), answered + step
+                )
+                due = new[answered:end]
+                if len(classes):
+                    answers = Answers(np.empty((len(due), len(self.classes))), due.votes)
+                    schedule = Schedule(due.batch, arrived[answered:end] - learned, answers)
+                    told = examples[learned : learned + len(classes)]
+                    with self._changing():
+                        self._learn_known(told, classes, _NO_ROWS, schedule)
+                    learned += len(classes)
+                elif len(due):
+                    answers = Estimator.answer_batch(self, due.batch, votes=True)
+                    if due.votes is not None:
+                        due.votes[:] = answers.votes
+                else:
+                    start, learned = learned, int(arrived[answered])
+                    Estimator.learn_examples(self, examples[start:learned])
+                    continue
+                out[answered:end, : answers.proba.shape[1]] = answers.proba
+                answered = end
+            return out[:, : len(self.classes)]
+
+    def _learn_run(self, examples: Examples, out: Floats) -> int:
         """Learn leading rows, up to one that may change the model's shape. Returns how many."""
-        known = len(self.classes)
+        batch, labels, weights = examples.batch, examples.labels, examples.weights
         if weights is not None and not weights[0]:
             n = int((weights > 0).argmax()) or len(batch)
-            out[:n, :known] = self.predict_batch(batch[: min(n, len(out))])
+            unlearned = batch[: min(n, len(out))]
+            out[:n, : len(self.classes)] = Estimator.answer_batch(self, unlearned).proba
             return n
-        numbers = np.array([self._numbers.get(value, -1) for value in labels.values], np.int32)
-        classes = numbers[labels.codes]
-        stops = classes < 0 if weights is None else (classes < 0) | (weights == 0)
-        n = int(stops.argmax()) if stops.any() else len(batch)
-        if n := self._rows_before_stranger(batch[:n]):
-            relative = self._weights.relative(
-                None if weights is None else weights[:n], n, self.rows_learned
-            )
-            proba = np.empty((min(n, len(out)), known))
-            self._learn(self._encode(batch[:n], remember=True), classes[:n], relative, proba)
-            self.rows_learned += n
-            if self.balanced:
-                balance(proba, self._totals, classes[:n], relative)
-            out[:n, :known] = proba
-            self._columns.prune_words(self._held_cells)
+        if n := len(classes := self._known_classes(examples)):
+            self._learn_known(examples if n == len(batch) else examples[:n], classes, out[:n])
         # A row with something new goes the way of a single row, and so do those like it after it.
+        is_plain = examples.votes is None and examples.replaced is None
         while n < len(batch) and (weights is None or weights[n]):
             row = batch.row(n) if isinstance(batch, Table) else batch[n]
             label = labels.values[labels.codes[n]]
             if label in self._numbers and self._columns.is_familiar(row):
                 break
             if len(out):
-                out[n, : len(self.classes)] = self._answer(row)
-            self.learn_one(row, label, 1.0 if weights is None else float(weights[n]))
+                out[n, : len(self.classes)] = Estimator._answer(self, row)
+            if is_plain:
+                Estimator.learn_one(self, row, label, 1.0 if weights is None else float(weights[n]))
+            else:
+                number = np.array([self._meet(row, label)], np.int32)
+                self._learn_known(replace(examples[n : n + 1], batch=[row]), number, _NO_ROWS)
             n += 1
         return n
+
+    def _known_classes(self, examples: Examples) -> Classes:
+        """The classes of the leading rows that have some weight and hold nothing new."""
+        batch, classes = examples.batch, self._class_numbers(examples.labels)
+        stops = classes < 0 if examples.weights is None else (classes < 0) | (examples.weights == 0)
+        if stops.any():
+            batch = batch[: int(stops.argmax())]
+        return classes[: self._rows_before_stranger(batch)]
+
+    def _learn_known(
+        self, examples: Examples, classes: Classes, out: Floats, schedule: Schedule | None = None
+    ) -> None:
+        """Learn rows that hold no new class or feature."""
+        n, known = len(classes), len(self.classes)
+        weights = self._weights.relative(examples.weights, n, self._rows_seen)
+        proba = np.empty((len(out), known))
+        cells = self._encode(examples.batch, remember=True)
+        self._learn_examples(examples, cells, classes, weights, proba, schedule)
+        corrections = 0 if examples.replaced is None else int((examples.replaced.codes >= 0).sum())
+        self.rows_learned += n - corrections
+        self._corrections += corrections
+        if self.balanced:
+            balance(proba, self._totals, classes, weights)
+        if len(out):
+            out[:, :known] = proba
+        self._columns.prune_words(self._held_cells)
+
+    def _class_numbers(self, labels: Coded[Label]) -> Classes:
+        """Each row's class, or -1 if it has no label or a new one."""
+        numbers = [self._numbers.get(value, -1) for value in labels.values]
+        return np.array([*numbers, -1], np.int32)[labels.codes]
 
     def _chunk_rows(self) -> int:
         return max(CHUNK_CELLS // (self._columns.width + len(self.classes) + 8), 64)
@@ -198,6 +486,7 @@ class Estimator(Core):
                     "kind": self.kind,
                     "settings": self._get_params(),
                     "rows_learned": self.rows_learned,
+                    "corrections": self._corrections,
                     "classes": self.classes,
                     "totals": self._totals,
                     "weights": self._weights.history,
@@ -210,14 +499,14 @@ class Estimator(Core):
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
         model = cls(**state["settings"])
-        model.rows_learned = state["rows_learned"]
+        model.rows_learned, model._corrections = state["rows_learned"], state.get("corrections", 0)
         model.classes = [read_label(label) for label in state["classes"]]
         model._numbers = {label: number for number, label in enumerate(model.classes)}
         check_classes(model.classes)
         n_classes = len(model.classes)
         modelfile.expect(len(model._numbers) == n_classes, "a class is named twice")
-        modelfile.expect(type(model.rows_learned) is int, "the row count")
-        modelfile.expect(0 <= model.rows_learned < 2**62, "the row count")
+        for count in model.rows_learned, model._corrections:
+            modelfile.expect(type(count) is int and 0 <= count < 2**61, "the row count")
         model._totals = modelfile.expect_array(state["totals"], np.float64, (n_classes,), "totals")
         model._weights.restore(state["weights"])
         model._columns.restore(state["columns"])

@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdstream.errors import InputError
-from sdstream.estimator.base import Estimator
-from sdstream.estimator.core import Classes
+from sdstream.estimator.base import Classes, Estimator
 from sdstream.estimator.explaining import Explaining
 from sdstream.estimator.settings import one_of, real, whole
 from sdstream.estimator.weights import FLOOR
@@ -175,7 +174,7 @@ class KleinbergClassifier(Explaining):
             collection.make_room(n_classes)
             collection.start_round()
         if renamed:
-            collection.next_recut = min(collection.next_recut, self.rows_learned + max(64, width))
+            collection.next_recut = min(collection.next_recut, self._rows_seen + max(64, width))
 
     def _learn(self, cells: Floats, classes: Classes, weights: Floats, out: Floats) -> None:
         collection, model = self._collection, self._collection.learner
@@ -222,7 +221,7 @@ class KleinbergClassifier(Explaining):
 
     def _restore(self, state: dict[str, Any]) -> None:
         self._named, width = len(self._columns.slots), self._columns.width
-        saving.restore(self._collection, state, self.rows_learned, width, len(self.classes))
+        saving.restore(self._collection, state, self._rows_seen, width, len(self.classes))
 
 
 class _Census(Estimator):

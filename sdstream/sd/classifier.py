@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sdstream.estimator.base import Estimator
-from sdstream.estimator.core import Classes
+from sdstream.estimator.base import Classes, Estimator
 from sdstream.estimator.locking import signals_held
 from sdstream.estimator.settings import one_of, whole
 from sdstream.explain.explanation import MOST_RULES, Explanation, Rule
