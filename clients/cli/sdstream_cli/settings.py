@@ -41,6 +41,15 @@ def refuse_overwrite(source: str | Path | None, *outputs: Path | None) -> None:
             raise click.UsageError(f"{output} is also an input, and would be overwritten")
 
 
+def typed_label(text: str, classes: Iterable[Any] = ()) -> Any:
+    """A label on a command line means what it would in a file: `FALSE` and `0` are not text."""
+    from sdstream_cli.files.cells import read_class
+
+    if (label := read_class(text, {str(known): known for known in classes})) is None:
+        raise click.UsageError(f"{text!r} stands for a missing value, so it cannot be a label")
+    return label
+
+
 def read_settings(pairs: Iterable[str]) -> dict[str, Any]:
     settings = {}
     for pair in pairs:
@@ -53,6 +62,6 @@ def read_settings(pairs: Iterable[str]) -> dict[str, Any]:
 
 def _value(text: str) -> Any:
     try:
-        return json.loads(text.lower() if re.fullmatch("True|False", text) else text)
+        return json.loads(text.lower() if re.fullmatch("(?i)true|false", text) else text)
     except ValueError:
         return text

@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -103,9 +103,11 @@ class DataFile:
 
     def settings(self) -> dict[str, Any]:
         """What a new model must be told, so that these columns mean the same in later rows."""
-        columns = map(self.column, self._options.categorical)
-        codes = list(self._features(columns).values())
-        return {"categorical": codes} if codes else {}
+        features, options = self.features, self._options
+        codes = tuple(name for name in options.categorical if self.column(name) in features)
+        time = options.time if options.time and self.column(options.time) in features else None
+        options = replace(options, categorical=codes, time=time)
+        return options.settings(lambda name: features[self.column(name)])
 
     def ignore(self, names: Iterable[str]) -> None:
         self._unused.update(names)
@@ -178,6 +180,9 @@ class DataFile:
         self._surveyed = self.rows
         for name in (*options.roles(), *options.ignore, *options.categorical):
             self.column(name)
+        for name in (*options.entities, options.time) if options.entities else ():
+            if name and self.column(name) not in self.features:
+                raise InputError(f"column {name!r} is left out, but --entities needs it")
         self._spellings = survey.conclude(self._format.place)
         check_width(len(self.features))
         if options.target:

@@ -24,6 +24,8 @@ class FileOptions:
     order_by: str | None = None
     ignore: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
+    entities: tuple[str, ...] = ()
+    label_delay: str | None = None
     shuffle: bool = False
     seed: int = DEFAULT_SEED
     encoding: str | None = None
@@ -35,6 +37,16 @@ class FileOptions:
         """The columns that are named for a purpose."""
         named = (self.target, self.id, self.weight, self.time, self.order_by)
         return [name for name in named if name]
+
+    def settings(self, spell: Callable[[str], str] = str) -> dict[str, Any]:
+        """The settings of a new model that these options give. `spell` respells a column."""
+        settings = {
+            "categorical": [spell(name) for name in self.categorical],
+            "entities": [spell(name) for name in self.entities],
+            "time": self.time and spell(self.time),
+            "label_delay": self.label_delay,
+        }
+        return {name: value for name, value in settings.items() if value}
 
 
 def _name(ctx: click.Context, param: click.Parameter, name: str | None) -> str | None:
@@ -62,7 +74,13 @@ OPTIONS = {
     "target": _column("--target", "-t", required=True, help="The column of labels."),
     "id": _column("--id", help="The column that names each row. It is not a feature."),
     "weight": _column("--weight", help="The column of row weights."),
-    "time": _column("--time", help="The column of dates, for a --delay such as 3d."),
+    "time": _column("--time", help="The column that says when each event happened."),
+    "entities": _columns(
+        "--entities", help="Columns of ids, such as card,shop: keep their history."
+    ),
+    "label_delay": click.option(
+        "--label-delay", metavar="SPAN", help="How late labels reach that history, such as 7d."
+    ),
     "ignore": _columns("--ignore", help="Columns that are not features, as in a,b."),
     "categorical": _columns("--categorical", help="Columns whose numbers are only codes."),
     "order_by": _column("--order-by", help="Take the rows in the order of these dates or numbers."),
@@ -77,8 +95,9 @@ OPTIONS = {
     "date_format": click.option("--date-format", metavar="FORMAT", help="Such as %d/%m/%Y."),
 }
 SPELLING = ("encoding", "decimal", "date_format")
-LEARNING = ("target", "weight", "ignore", "categorical", "order_by", "shuffle", "seed", *SPELLING)
-PREDICTING = ("id", "ignore", "categorical", "order_by", *SPELLING)
+MODELLING = ("categorical", "entities", "time", "label_delay")  # settings of a new model
+LEARNING = ("target", "weight", "ignore", *MODELLING, "order_by", "shuffle", "seed", *SPELLING)
+PREDICTING = ("id", "ignore", *MODELLING, "order_by", *SPELLING)
 
 
 def file_options(*names: str) -> Callable[[Command], Command]:
@@ -94,7 +113,7 @@ def file_options(*names: str) -> Callable[[Command], Command]:
             command(options=options, **given)
 
         decorated: Command = with_options
-        for name in reversed(names):
+        for name in reversed(dict.fromkeys(names)):
             decorated = OPTIONS[name](decorated)
         return decorated
 
