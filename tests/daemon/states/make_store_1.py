@@ -114,7 +114,7 @@ with tempfile.TemporaryDirectory() as folder, Daemon(folder) as daemon:
     (HERE / "store-1.json").write_text(json.dumps(expected) + "\n")
 
     def anonymous(member):
-        return member.replace(uid=0, gid=0, uname="", gname="")
+        return member.replace(uid=0, gid=0, uname="", gname="", deep=False)
 
     with tarfile.open(HERE / "store-1.tar.xz", "w:xz") as archive:
         archive.add(daemon.state_dir, ".", filter=anonymous)
