@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from sdstream_cluster.layout import Place
@@ -62,6 +63,13 @@ class Keeper:
         notices = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         notices.bind("")  # the kernel picks an abstract address
         prctl = ctypes.CDLL(None).prctl
+        oom_score = Path(f"/proc/{os.getppid()}/oom_score_adj").read_bytes()
+
+        def prepare() -> None:
+            prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)
+            # Ray marks its workers as the first to be killed. The daemon ranks with Ray's node.
+            Path("/proc/self/oom_score_adj").write_bytes(oom_score)
+
         with self._lock:
             if self._stopping:
                 return ""
@@ -69,7 +77,7 @@ class Keeper:
                 self._command,
                 env=os.environ | {"NOTIFY_SOCKET": f"@{notices.getsockname()[1:].decode()}"},
                 stderr=subprocess.PIPE,
-                preexec_fn=lambda: prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM),
+                preexec_fn=prepare,
             )
         self._report = Report(STARTING, daemon.pid)
         threading.Thread(target=self._listen, args=[notices, daemon.pid], daemon=True).start()

@@ -14,6 +14,8 @@ NO_NODE = "waiting for its node"
 
 _REPORT_SECONDS = 5
 _STOP_SECONDS = 120
+# A Ray worker lowers its own priority as it starts, and only root could raise its daemon's again.
+_USUAL_PRIORITY = {"env_vars": {"RAY_worker_niceness": "0"}}
 
 
 class Member(NamedTuple):
@@ -33,7 +35,7 @@ def start(places: Sequence[Place], flags: Sequence[str]) -> list[Member]:
         for place in places:
             name = f"{place.shard}/{place.n_shards} {place.role} {place.endpoint} {place.node}"
             options = {"name": name, "lifetime": "detached", "max_restarts": -1, **_on(place)}
-            ray.remote(Keeper).options(**options).remote(place, flags)
+            ray.remote(Keeper).options(**options, runtime_env=_USUAL_PRIORITY).remote(place, flags)
         while True:
             members = status()
             for member in members:

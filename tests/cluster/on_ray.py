@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -29,6 +30,10 @@ def test_no_fault_loses_or_doubles_a_row_and_a_lost_disk_is_waited_for(nodes, tm
     assert [(d["role"], d["state"]) for d in daemons] == [
         (role, "serving") for role in ("writer", "replica") * 2
     ]
+    for daemon in daemons:
+        score = Path(f"/proc/{daemon['pid']}/oom_score_adj").read_text()
+        assert score == Path("/proc/self/oom_score_adj").read_text()
+        assert psutil.Process(daemon["pid"]).nice() == psutil.Process().nice()
     with pytest.raises(errors.ForbiddenError):
         Client(serving.endpoints, timeout=60).predict_one({})
     survive(serving)

@@ -3,6 +3,9 @@
 import atexit
 import gc
 import importlib
+import os
+import signal
+import sys
 from typing import Any
 
 import click
@@ -23,6 +26,7 @@ COMMANDS: dict[str, str] = {
     "top": "Watch the daemon live.",
     "models": "List, make, move, pause and restore models.",
     "backup": "Copy the state of a running daemon.",
+    "warm-up": "Compile the kernels now, so that no later start waits.",
     "keygen": "Make a key pair for encrypted connections.",
     "cluster": "Run daemons on several machines.",
 }
@@ -37,9 +41,8 @@ class LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = importlib.import_module(
-            f"sdstream_cli.commands.{cmd_name}"
-        ).command
+        module = importlib.import_module(f"sdstream_cli.commands.{cmd_name.replace('-', '_')}")
+        command: click.Command = module.command
         command.name = cmd_name
         return command
 
@@ -58,3 +61,5 @@ def main() -> None:
     """A classifier that keeps learning while it serves."""
     # Collecting numba's and Arrow's objects at exit takes longer than many a command.
     atexit.register(gc.freeze)
+    if os.getpid() == 1:  # a container's first process gets no signal that it has no handler for
+        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
