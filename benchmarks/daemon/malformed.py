@@ -54,7 +54,7 @@ deep = st.integers(6, 400).map(lambda n: msgpack.unpackb(b"\x91" * n + b"\x00"))
 no_scalar = binaries | extensions | arrays | maps | deep
 no_duration = no_scalar | negatives | st.sampled_from([0, math.nan, math.inf, "soon", "1y", True])
 bad_rows = st.one_of(
-    st.builds(lambda value: {"a": 1, "b": value}, no_scalar),
+    st.builds(lambda value: {"a": 1, "b": value}, extensions),
     st.builds(lambda name: {name: 1}, st.floats() | binaries | st.none()),
     st.just({"a": "x" * 70_000}),
     scalars,
@@ -81,7 +81,7 @@ def pairs(bad, good):
 
 
 WRONG = {
-    "v": (scalars | no_scalar).filter(lambda v: type(v) is not int or v != 1),
+    "v": (scalars | no_scalar).filter(lambda v: type(v) is not int or v not in (1, 2)),
     "seq": no_scalar | negatives | st.floats() | st.none(),
     "op": no_scalar | integers | st.text(max_size=3) | st.none(),
     "model": no_scalar | integers | st.sampled_from(["", "a\nb", "x" * 129]),

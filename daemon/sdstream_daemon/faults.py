@@ -22,7 +22,7 @@ class StartError(errors.DaemonError):
     """The daemon cannot start as asked."""
 
 
-def as_refusal(error: Exception) -> errors.DaemonError:
+def as_refusal(error: BaseException) -> errors.DaemonError:
     if isinstance(error, errors.DaemonError):
         return error
     for cause, refusal in _LIBRARY_ERRORS:

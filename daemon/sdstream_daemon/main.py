@@ -13,13 +13,13 @@ import zmq
 
 import sdstream
 from sdstream_daemon import systemd
-from sdstream_daemon.commands import command_table
 from sdstream_daemon.commands.transfers import Transfers
+from sdstream_daemon.dispatch import Dispatcher
 from sdstream_daemon.faults import as_refusal, log
-from sdstream_daemon.fronts import endpoints
+from sdstream_daemon.fronts import endpoints, legacy
 from sdstream_daemon.fronts.keys import Keyring
 from sdstream_daemon.fronts.prometheus import serve_metrics
-from sdstream_daemon.fronts.zeromq import Server
+from sdstream_daemon.fronts.zeromq import ZeroMQFront
 from sdstream_daemon.meter import Meter
 from sdstream_daemon.models import chores, recovery
 from sdstream_daemon.models.registry import Registry
@@ -67,12 +67,14 @@ async def _run(settings: Settings) -> None:
         store = Store(settings.state_dir)
         stack.callback(store.close)
         registry, meter, transfers = Registry(settings, store), Meter(), Transfers()
-        server = Server(registry, command_table(meter, transfers), meter, keyring)
+        dispatcher = Dispatcher(registry, meter, legacy.table(meter, transfers))
+        fronts: list[ZeroMQFront] = []
 
         def tidy() -> None:
             meter.sample()
             transfers.expire()
-            server.forget_idle_peers()
+            for front in fronts:
+                front.forget_idle_peers()
 
         routine = [partial(chores.repeat, "tidying", 1.0, tidy)]
         if settings.follow:
@@ -108,7 +110,14 @@ async def _run(settings: Settings) -> None:
             if settings.metrics:
                 stack.callback(serve_metrics(registry, meter, *settings.metrics))
             tasks += [asyncio.create_task(start()) for start in routine]
-            await _serve_until_stopped(server, routers, keyring, len(registry.models))
+            stale = meter.stale_seconds if settings.follow else None
+            fronts += [
+                ZeroMQFront(r, dispatcher, keyring, stale, len(routers) < 2) for r in routers
+            ]
+            await _serve_until_stopped(routers, keyring, len(registry.models))
+            for front in fronts:
+                front.stop_reading()
+            await dispatcher.close()
         finally:
             for task in tasks:
                 task.cancel()
@@ -118,21 +127,18 @@ async def _run(settings: Settings) -> None:
 
 
 async def _serve_until_stopped(
-    server: Server, routers: list[zmq.Socket[bytes]], keyring: Keyring, n_models: int
+    routers: list[zmq.Socket[bytes]], keyring: Keyring, n_models: int
 ) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for number in STOP_SIGNALS:
         loop.add_signal_handler(number, stop.set)
     loop.add_signal_handler(signal.SIGHUP, keyring.reload)
-    for router in routers:
-        server.listen(router)
     addresses = " ".join(router.getsockopt_string(zmq.LAST_ENDPOINT) for router in routers)
     log.info("ready with %d model(s), listening on %s", n_models, addresses)
     systemd.notify("READY=1", f"STATUS=listening on {addresses}")
     await stop.wait()
     systemd.notify("STOPPING=1")
     systemd.ask_for_time("saving models")
-    await server.drain()
 
 
 async def _save(registry: Registry) -> None:

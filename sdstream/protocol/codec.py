@@ -4,14 +4,10 @@ The `pack_*` functions turn checked values into fields of a message. The `unpack
 whatever a peer sent, and either return a checked value or raise.
 """
 
-import os
-import re
-import reprlib
+import datetime as dt
+import itertools
 import struct
-import zlib
-from collections.abc import Sequence
-from numbers import Integral
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgpack
@@ -19,59 +15,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdstream.errors import InputError, LimitError
-from sdstream.inputs.batches import Batch, Coded, Table, read_labels, read_table, read_weights
-from sdstream.inputs.rows import MAX_CLASSES, MAX_FEATURES, MAX_TEXT, Label, Moment, read_row
+from sdstream.inputs.batches import (
+    Batch,
+    Coded,
+    Floats,
+    Table,
+    read_batch,
+    read_labels,
+    read_table,
+    read_weights,
+)
+from sdstream.inputs.rows import Label, Moment, Name, read_value
 from sdstream.protocol.errors import BadRequestError
-
-VERSION = 1
-DEFAULT_MODEL = "default"
-
-MAX_MESSAGE_BYTES = 4 << 20
-MAX_BATCH_ROWS = 10_000
-MAX_ID_LENGTH = 256
-MAX_MODEL_NAME = 128
-MAX_IN_FLIGHT = 64
-MAX_BYTES_IN_FLIGHT = 8 << 20
-MAX_MODEL_FILE_BYTES = 1 << 30
-# How many of a client's latest writes the daemon can recognise when they are sent again.
-REPLY_WINDOW = 2 * MAX_IN_FLIGHT
-# A message is decoded in one piece, so batches of about this size keep other clients' waits short.
-CHUNK_BYTES = 256 << 10
-
-LIMITS = {
-    "message_bytes": MAX_MESSAGE_BYTES,
-    "batch_rows": MAX_BATCH_ROWS,
-    "features": MAX_FEATURES,
-    "text_length": MAX_TEXT,
-    "classes": MAX_CLASSES,
-    "id_length": MAX_ID_LENGTH,
-    "model_name_length": MAX_MODEL_NAME,
-    "requests_in_flight": MAX_IN_FLIGHT,
-    "bytes_in_flight": MAX_BYTES_IN_FLIGHT,
-    "model_file_bytes": MAX_MODEL_FILE_BYTES,
-}
+from sdstream.protocol.limits import MAX_BATCH_ROWS, MAX_CONTAINERS, check_rows, check_size
 
 Message = dict[str, Any]
 
-_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
-_DURATION = re.compile(r"(\d{1,12}(?:\.\d{1,9})?) ?([smhdw]?)", re.ASCII)
-_MOMENT = 1
+_MOMENT = 1  # the extension type
 _FLOAT = struct.Struct("<d")
-
-
-def default_state_dir() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "sdstream"
-
-
-def default_endpoint() -> str:
-    """Where a daemon listens, and a client looks, when neither is told."""
-    folder = os.environ.get("XDG_RUNTIME_DIR") or default_state_dir()
-    return os.environ.get("SDSTREAM_ENDPOINT") or f"ipc://{folder}/sdstream.sock"
-
-
-def shard_of(model: str, n_shards: int) -> int:
-    """Which writer of a cluster holds a model."""
-    return zlib.crc32(model.encode()) % n_shards
+_TIMESTAMP_AS_DATETIME = 3  # a mode of msgpack
 
 
 def _plain(value: object) -> object:
@@ -81,6 +43,8 @@ def _plain(value: object) -> object:
         return list(value)
     if isinstance(value, np.generic):
         return value.item()
+    if isinstance(value, dt.date):
+        return _plain(read_value("date", value))
     raise InputError(f"a value of type {type(value).__name__} cannot be sent")
 
 
@@ -97,23 +61,48 @@ def encode(message: object) -> bytes:
     return data
 
 
+def join(encoded: Sequence[bytes]) -> bytes:
+    """An array of messages that are already encoded."""
+    return b"".join([msgpack.Packer(buf_size=8).pack_array_header(len(encoded)), *encoded])
+
+
 def decode(data: bytes, *, lists: bool = False, **hooks: Any) -> Any:
     """Arrays come back as tuples, which can be feature names, unless `lists` is set."""
     try:
         return msgpack.unpackb(
-            data, use_list=lists, strict_map_key=False, ext_hook=_extension, **hooks
+            data,
+            use_list=lists,
+            strict_map_key=False,
+            ext_hook=_extension,
+            timestamp=_TIMESTAMP_AS_DATETIME,
+            **hooks,
         )
     except (ValueError, TypeError, OverflowError) as error:
         reason = str(error) or type(error).__name__
         raise BadRequestError(f"the message is not valid msgpack: {reason}") from None
 
 
-def check_size(data: bytes) -> None:
-    if len(data) > MAX_MESSAGE_BYTES:
-        raise LimitError(
-            f"a message of {len(data):,} bytes is over the message_bytes limit "
-            f"of {MAX_MESSAGE_BYTES:,}"
-        )
+def decode_request(data: bytes) -> Any:
+    """Decode what an untrusted peer sent, within the limits."""
+    if len(data) <= MAX_CONTAINERS:
+        return decode(data)
+    check_size(len(data))
+    containers = itertools.count(1)
+
+    def count(container: Any) -> Any:
+        if next(containers) > MAX_CONTAINERS:
+            raise OverflowError
+        return container
+
+    try:
+        return decode(data, object_hook=count, list_hook=count)
+    except BadRequestError:
+        if next(containers) <= MAX_CONTAINERS:
+            raise
+    raise LimitError(
+        f"a message may hold {MAX_CONTAINERS:,} maps and arrays; "
+        f"the batch_rows limit is {MAX_BATCH_ROWS:,}"
+    )
 
 
 def field(message: Message, name: str, kind: type | tuple[type, ...], default: Any = ...) -> Any:
@@ -126,39 +115,6 @@ def field(message: Message, name: str, kind: type | tuple[type, ...], default: A
     if type(value) is not kind and not (type(kind) is tuple and type(value) in kind):
         raise BadRequestError(f"the field {name!r} cannot be of type {type(value).__name__}")
     return value
-
-
-def read_model_name(name: object) -> str:
-    if not isinstance(name, str) or not name or not name.isprintable():
-        raise InputError(f"a model's name must be printable text, not {reprlib.repr(name)}")
-    if len(name) > MAX_MODEL_NAME:
-        raise LimitError(f"a model's name is over the model_name_length limit of {MAX_MODEL_NAME}")
-    return name
-
-
-def read_id(value: object) -> str:
-    """17 and "17" are one id, since labels often come back in a text file."""
-    if isinstance(value, bool) or not isinstance(value, str | Integral) or value == "":
-        raise InputError(f"an id must be an integer or some text, not {reprlib.repr(value)}")
-    text = str(value)
-    if len(text) > MAX_ID_LENGTH:
-        raise LimitError(f"an id is over the id_length limit of {MAX_ID_LENGTH}")
-    return text
-
-
-def read_duration(value: object, what: str = "this") -> float:
-    """Seconds, from a number or from text such as "90d"."""
-    seconds = value
-    if isinstance(value, str) and (match := _DURATION.fullmatch(value)):
-        seconds = float(match[1]) * _UNITS[match[2]]
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds < 1e10:
-        raise InputError(f"{what} must be a duration such as 90d or 30s, not {reprlib.repr(value)}")
-    return float(seconds)
-
-
-def check_rows(n_rows: int) -> None:
-    if n_rows > MAX_BATCH_ROWS:
-        raise LimitError(f"{n_rows:,} rows are over the batch_rows limit of {MAX_BATCH_ROWS:,}")
 
 
 def _pack_array(array: NDArray[Any], dtype: str) -> bytes:
@@ -203,9 +159,9 @@ def pack_batch(batch: Batch) -> Any:
 
 
 def unpack_batch(packed: Any) -> Batch:
-    if isinstance(packed, tuple):
+    if isinstance(packed, tuple | list):
         check_rows(len(packed))
-        return [read_row(x) for x in packed]
+        return read_batch(packed)
     if not isinstance(packed, dict):
         raise BadRequestError("a batch must be a table or an array of rows")
     n_rows, names = field(packed, "rows", int), field(packed, "names", tuple)
@@ -216,6 +172,24 @@ def unpack_batch(packed: Any) -> Batch:
         raise BadRequestError("the keys of 'texts' must be column numbers")
     coded = {column: _unpack_coded(text, n_rows, -1) for column, text in texts.items()}
     return read_table(names, numbers, coded, field(packed, "dates", tuple, ()))
+
+
+def unpack_coded_labels(y: Any) -> Coded[Label]:
+    if isinstance(y, dict):
+        y = _unpack_coded(y, len(field(y, "codes", bytes)) // 4, 0)
+    elif not isinstance(y, tuple | list):
+        raise BadRequestError("labels must be an array, or coded")
+    check_rows(len(y))
+    return read_labels(y, len(y))
+
+
+def unpack_floats(w: Any) -> Floats | None:
+    if isinstance(w, bytes):
+        w = _unpack_array({"w": w}, "w", "<f8", len(w) // 8)
+    elif not isinstance(w, tuple | list):
+        raise BadRequestError("weights must be an array, or a bin of float64")
+    check_rows(len(w))
+    return read_weights(w, len(w))
 
 
 def unpack_labels(message: Message, n_rows: int) -> Coded[Label]:
@@ -237,13 +211,20 @@ def unpack_weights(message: Message, n_rows: int) -> NDArray[np.float64] | None:
 def unpack_ids(message: Message) -> list[str]:
     ids = field(message, "ids", tuple)
     check_rows(len(ids))
-    return [read_id(value) for value in ids]
+    return [__getattr__("read_id")(value) for value in ids]
 
 
-def pack_predictions(classes: Sequence[Label], proba: NDArray[np.float64], full: bool) -> Message:
+def pack_predictions(
+    classes: Sequence[Label],
+    proba: Floats,
+    full: bool,
+    reasons: Sequence[Mapping[Name, float]] | None = None,
+) -> Message:
     """A row of zeros, from a model that knew no class yet, has the best class -1."""
     best = np.where(proba.any(1), proba.argmax(1), -1) if classes else np.full(len(proba), -1)
     packed = {"rows": len(proba), "classes": list(classes), "best": _pack_array(best, "<i4")}
+    if reasons is not None:
+        packed["reasons"] = list(reasons)
     return packed | {"proba": _pack_array(proba, "<f8")} if full else packed
 
 
@@ -254,3 +235,13 @@ def unpack_predictions(result: Message) -> tuple[list[Label], NDArray[np.float64
         return classes, _unpack_array(result, "proba", "<f8", n_rows, len(classes))
     best = _unpack_array(result, "best", "<i4", n_rows)
     return classes, (best[:, None] == np.arange(len(classes))).astype(np.float64)
+
+
+def __getattr__(name: str) -> Any:
+    """Names that have moved, until their users have too."""
+    import importlib
+
+    for module in ("limits", "addresses", "values") if not name.startswith("__") else ():
+        if hasattr(found := importlib.import_module(f"sdstream.protocol.{module}"), name):
+            return getattr(found, name)
+    raise AttributeError(name)

@@ -9,6 +9,7 @@ class DaemonError(Exception):
     """A request failed. `details` holds the error's other fields, such as `models`."""
 
     code: ClassVar[str] = "internal"
+    status: ClassVar[int] = 500  # over HTTP
 
     def __init__(self, message: str, /, **details: Any) -> None:
         super().__init__(message)
@@ -23,127 +24,133 @@ class DaemonError(Exception):
 class BadRequestError(DaemonError):
     """The message does not follow the protocol."""
 
-    code = "bad_request"
+    code, status = "bad_request", 400
 
 
 class VersionError(DaemonError):
     """The daemon speaks another version of the protocol."""
 
-    code = "version"
+    code, status = "version", 400
 
 
 class BadInputError(DaemonError, InputError):
     """A row, label, weight, id, name or setting is not valid."""
 
-    code = "bad_input"
+    code, status = "bad_input", 400
 
 
 class OverLimitError(DaemonError, LimitError):
     """A stated limit was passed."""
 
-    code = "limit"
+    code, status = "limit", 413
 
 
 class BusyError(DaemonError):
     """Too much is in flight. Nothing was done: send the request again later."""
 
-    code = "busy"
+    code, status = "busy", 429
+
+
+class UnauthorizedError(DaemonError):
+    """An HTTP request has no token that the daemon knows."""
+
+    code, status = "unauthorized", 401
 
 
 class ForbiddenError(DaemonError):
-    """The client's key does not allow this."""
+    """The client's key or token does not allow this."""
 
-    code = "forbidden"
+    code, status = "forbidden", 403
 
 
 class ReadOnlyError(DaemonError):
     """A replica was asked to write."""
 
-    code = "read_only"
+    code, status = "read_only", 403
 
 
 class WrongShardError(DaemonError):
     """Another daemon of the cluster holds this model."""
 
-    code = "wrong_shard"
+    code, status = "wrong_shard", 421
 
 
 class UnknownModelError(DaemonError, LookupError):
     """No model has this name."""
 
-    code = "unknown_model"
+    code, status = "unknown_model", 404
 
 
 class ModelExistsError(DaemonError):
     """A model already has this name."""
 
-    code = "model_exists"
+    code, status = "model_exists", 409
 
 
 class UnsupportedError(DaemonError):
     """This kind of model does not offer the operation."""
 
-    code = "unsupported"
+    code, status = "unsupported", 400
 
 
 class UnknownIdError(DaemonError, LookupError):
     """No prediction was made with this id."""
 
-    code = "unknown_id"
+    code, status = "unknown_id", 404
 
 
 class ExpiredIdError(DaemonError, LookupError):
     """The row waited for its label longer than the model's retention."""
 
-    code = "expired_id"
+    code, status = "expired_id", 404
 
 
 class AlreadyLearnedError(DaemonError):
     """The row with this id has been learned, so its label can no longer change."""
 
-    code = "already_learned"
+    code, status = "already_learned", 409
 
 
 class IdConflictError(DaemonError):
-    """This id belongs to another row."""
+    """This id belongs to another row, or this idempotency key to another request."""
 
-    code = "id_conflict"
+    code, status = "id_conflict", 409
 
 
 class UnknownSnapshotError(DaemonError, LookupError):
     """The model has no such snapshot."""
 
-    code = "unknown_snapshot"
+    code, status = "unknown_snapshot", 404
 
 
 class BadModelFileError(DaemonError, ModelFileError):
     """A model file or snapshot is damaged, or comes from a newer release."""
 
-    code = "bad_model_file"
+    code, status = "bad_model_file", 400
 
 
 class DiskFullError(DaemonError):
     """The daemon's disk is full, so the write was refused."""
 
-    code = "disk_full"
+    code, status = "disk_full", 507
 
 
 class StorageError(DaemonError):
     """The daemon could not read or write its state."""
 
-    code = "storage"
+    code, status = "storage", 500
 
 
 class AbortedError(DaemonError):
     """The write named by `after` was not committed, so this one was not either."""
 
-    code = "aborted"
+    code, status = "aborted", 409
 
 
 class StaleRequestError(DaemonError):
     """The daemon no longer has the reply to this write. It was not applied again."""
 
-    code = "stale"
+    code, status = "stale", 409
 
 
 ERRORS = {kind.code: kind for kind in DaemonError.__subclasses__()} | {"internal": DaemonError}

@@ -12,9 +12,7 @@ import sdstream
 from benchmarks.daemon import malformed
 from benchmarks.daemon.common import stream
 from sdstream.protocol import codec, errors
-from sdstream_daemon.commands import command_table
-from sdstream_daemon.commands.transfers import Transfers
-from sdstream_daemon.meter import Meter
+from sdstream.protocol.operations import OPERATIONS
 from tests.daemons import Plain, Refused
 
 PAGE = (Path(__file__).parents[2] / "docs" / "protocol.md").read_text()
@@ -27,9 +25,8 @@ def table_in(section):
 
 
 def test_the_page_lists_exactly_the_operations_errors_and_limits(call):
-    commands = command_table(Meter(), Transfers())
     assert {op: access == "write" for op, access in table_in("Operations").items()} == {
-        op: command.write for op, command in commands.items()
+        op: form.kind.writes for op, form in OPERATIONS.items()
     }
     assert table_in("Errors").keys() == errors.ERRORS.keys()
     hello = call("hello")
@@ -168,7 +165,7 @@ def test_extra_frames_and_other_versions_are_refused_and_unknown_fields_ignored(
     call.socket.send_multipart([b"", call.pack("hello")])
     assert call.receive()["error"]["code"] == "bad_request"
     with pytest.raises(Refused, match="version"):
-        call("hello", v=2)
+        call("hello", v=3)
     assert call("hello", invented=1)["role"] == "writer"
 
 

@@ -181,7 +181,7 @@ class Link:
         message["v"] = codec.VERSION
         message["seq"] = self.seq = seq = self.seq + 1
         data = codec.encode(message)
-        codec.check_size(data)
+        codec.check_size(len(data))
         self.unanswered[seq] = data
         try:
             self.socket.send(data)
