@@ -16,9 +16,12 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numba.extending
-from numba.core import caching, types
+from numba.core import caching, registry, types
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+# The target, its type and its features, which NUMBA_CPU_NAME and NUMBA_CPU_FEATURES can choose.
+PROCESSOR = registry.cpu_target.target_context.codegen().magic_tuple()
 
 _PACKAGE = Path(__file__).parent.parent
 _IMPORT = re.compile(r"^from sdstream\.([\w.]+) import", re.MULTILINE)
@@ -68,7 +71,8 @@ def _cache_root() -> Path:
     root = Path(numba.config.CACHE_DIR or Path(home, "sdstream"))
     with contextlib.suppress(OSError):
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=root).close()
+        if not any(root.iterdir()):  # a filled cache may be read-only, as in a container
+            tempfile.TemporaryFile(dir=root).close()
         return root
     print(f"sdstream: cannot keep kernels in {root}; set NUMBA_CACHE_DIR", file=sys.stderr)
     root = Path(tempfile.mkdtemp(prefix="sdstream-"))
@@ -82,19 +86,25 @@ def _cache_folder(source_file: Path) -> str:
 
     Kernel files must therefore import each other as `from sdstream.package.module import name`.
     """
-    digest = hashlib.sha256(f"{numba.__version__} {numba.config.BOUNDSCHECK}".encode())
+    digest = hashlib.sha256(f"{numba.__version__} {numba.config.BOUNDSCHECK} {PROCESSOR}".encode())
     for path in sorted(_imported(source_file, set())):
         digest.update(path.read_bytes())
     return str(_cache_root() / f"{source_file.stem}-{digest.hexdigest()[:16]}")
 
 
 def _imported(path: Path, found: set[Path]) -> set[Path]:
-    """This file and, through its imports, every compiled module of ours that it can reach."""
+    """This file and, through its imports, every compiled module of ours that it can reach.
+
+    All that `native` imports counts too, since its constants become part of the machine code.
+    """
     found.add(path)
     for module in _IMPORT.findall(path.read_text("utf-8")):
         source = _PACKAGE / f"{module.replace('.', '/')}.py"
-        if source not in found and source.exists() and _is_compiled(source):
-            _imported(source, found)
+        if source not in found and source.exists():
+            if _is_compiled(source):
+                _imported(source, found)
+            elif path.parent.name == "native":
+                found.add(source)
     return found
 
 
@@ -106,6 +116,10 @@ def _is_compiled(path: Path) -> bool:
 class _Locator(caching.InTreeCacheLocator):  # type: ignore[misc]
     def get_cache_path(self) -> str:
         return _cache_folder(Path(self._py_file))
+
+    def ensure_cache_path(self) -> None:
+        with contextlib.suppress(OSError):  # a read-only cache is still read
+            super().ensure_cache_path()
 
 
 class _Store(caching.CompileResultCacheImpl):  # type: ignore[misc]
@@ -138,7 +152,8 @@ class _Cache(caching.FunctionCache):  # type: ignore[misc]
         try:
             compiled = super().load_overload(sig, target_context)
         except Exception:  # a damaged index can make pickle raise anything
-            self.flush()
+            with contextlib.suppress(OSError):
+                self.flush()
             compiled = None
         if compiled is None:
             _announce()

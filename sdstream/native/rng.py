@@ -22,8 +22,13 @@ def seeded(seed: int | None) -> U64:
 @inline
 def bits(rng: U64) -> np.uint64:
     """SplitMix64 (Steele, Lea and Flood, 2014)."""
-    z = rng[0] + np.uint64(0x9E3779B97F4A7C15)
-    rng[0] = z
+    rng[0] += np.uint64(0x9E3779B97F4A7C15)
+    return scrambled(rng[0])
+
+
+@inline
+def scrambled(z: np.uint64) -> np.uint64:
+    """SplitMix64's last step, which also serves as a hash."""
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return np.uint64(z ^ (z >> np.uint64(31)))
@@ -41,6 +46,6 @@ def uniform(rng: U64) -> float:
 
 
 @inline
-def part(luck: np.uint64, k: int, n: int) -> int:
+def part(word: np.uint64, k: int, n: int) -> int:
     """An integer below n from the k-th quarter of a word of `bits`, for n below 2**14."""
-    return int((np.int64(luck >> np.uint64(16 * k)) & 0xFFFF) * n >> 16)
+    return int((np.int64(word >> np.uint64(16 * k)) & 0xFFFF) * n >> 16)

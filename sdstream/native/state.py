@@ -104,7 +104,7 @@ class State:
     def __init_subclass__(cls) -> None:
         cls.fields, cls._n_words, cls._empty = {}, 0, {}
         for name, hint in typing.get_type_hints(cls, include_extras=True).items():
-            if name in State.__annotations__:
+            if name in State.__annotations__ or typing.get_origin(hint) is ClassVar:
                 continue
             if hint in (int, float):
                 kind = types.int64 if hint is int else types.float64
@@ -190,7 +190,7 @@ def _get(context: Any, builder: Any, pointer: _Pointer, block: Any, name: str) -
         builder.load(_field(context, builder, block, word + 1 + i, types.int64))
         for i in range(kind.ndim)
     ]
-    strides = [_WORD(kind.dtype.bitwidth // 8)]
+    strides = [_WORD(context.get_abi_sizeof(context.get_data_type(kind.dtype)))]
     for length in reversed(shape[1:]):
         strides.insert(0, builder.mul(strides[0], length))
     array = context.make_array(kind)(context, builder)

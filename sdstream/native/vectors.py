@@ -10,14 +10,14 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, registry, types
+from numba.core import cgutils, types
 from numba.core.imputils import lower_builtin
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import models, register_model
 
-from sdstream.native.jit import intrinsic
+from sdstream.native.jit import PROCESSOR, intrinsic
 
-PROCESSOR_FEATURES = registry.cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+PROCESSOR_FEATURES = PROCESSOR[2].split(",")
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 
