@@ -1,285 +1,340 @@
 """Running scores of a classifier's answers, in bounded memory.
 
-Every sum is an integer, so the figures do not depend on how the rows were sliced.
+Every sum is an integer. So the figures do not depend on how the rows were sliced, and a label that
+is corrected can be taken back exactly.
 """
 
-from __future__ import annotations
-
-import math
+import itertools
+import threading
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import asdict
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
-Integers = NDArray[np.integer[Any]]
-Counts = NDArray[np.int64]
+from sdstream.errors import ModelFileError
+from sdstream.inputs.batches import Coded, Floats
+from sdstream.inputs.rows import Label
+from sdstream.scoring import figures, migrations
+from sdstream.scoring.baselines import Baselines
+from sdstream.scoring.columns import aligned
+from sdstream.scoring.drift import DriftAlarm
+from sdstream.scoring.figures import (
+    CALIBRATION_BINS,
+    NO_ANSWER,
+    ODDS_BINS,
+    THRESHOLDS,
+    UNIT,
+    Counts,
+    Figures,
+    ratio,
+)
+from sdstream.scoring.windows import OUTCOME, Days, Outcomes, Recent, is_of_pair, odds_counts
 
-RECENT_ROWS = 1000
-STATE_VERSION = 1
-UNIT = 2**24  # fixed-point scale of losses and probabilities
-SMALLEST_PROBABILITY = 1e-15  # as in river's LogLoss
-BUFFER_ROWS = 256
-PIECE_ROWS = 16384  # keeps the temporaries of a large batch in cache
-CALIBRATION_BINS = 10
-ODDS_BINS = 2048  # of equal width in log odds, which keeps rare events apart
-MAX_LOG_ODDS = 16.0
-NO_ANSWER = -1
-
-
-@dataclass
-class Baselines:
-    """Two classifiers that ignore the features: the commonest label so far, and the last."""
-
-    counts: list[int] = field(default_factory=list)
-    majority: int = NO_ANSWER
-    last: int = NO_ANSWER
-
-    def learn(self, truth: Integers) -> Counts:
-        """Learn n labels; return both guesses after 0, 1, ... n of them, shape (2, n + 1)."""
-        n = len(truth)
-        added = np.bincount(truth, minlength=len(self.counts))
-        before = _padded(np.array(self.counts, np.int64), added.shape)
-        # Sorting by class turns "how often has this row's class come so far" into a position.
-        order = np.argsort(truth.astype(np.min_scalar_type(len(added))), kind="stable")
-        so_far = np.empty(n + 1, np.int64)
-        so_far[0] = before.max(initial=0)
-        so_far[1:][order] = np.arange(1, n + 1) + np.repeat(before + added - added.cumsum(), added)
-        records = np.flatnonzero(np.diff(np.maximum.accumulate(so_far), prepend=-1))
-
-        guesses = np.empty((2, n + 1), np.int64)
-        guesses[:, 0] = self.majority, self.last
-        guesses[:, 1:] = truth
-        guesses[0] = np.repeat(guesses[0, records], np.diff(records, append=n + 1))
-        self.counts = (before + added).tolist()
-        self.majority, self.last = guesses[:, -1].tolist()
-        return guesses
+DAYS_KEPT = 90
+BUFFER_ROWS = 256  # single rows wait to be scored together
+PIECE_CELLS = 1 << 17  # keeps the temporaries of a large batch in cache
+STRAY_SHARE = 0.05  # a few mistyped labels, beside the rarer of two classes, make no third class
+MARK_MULTIPLIER = np.uint64(0x9E37_79B9_7F4A_7C15)
 
 
-@dataclass
-class DriftAlarm:
-    """Page's CUSUM test for a rise in the number of errors per block of rows."""
+class Answered(NamedTuple):
+    """Rows on their way to be scored. Classes are the board's numbers, and -1 is none."""
 
-    BLOCK = 100
-    MEMORY = 50  # blocks that make up the usual error rate
-    SETTLE = 5  # blocks before the usual rate is trusted
-    SLACK = 1.0  # this and the threshold are in standard deviations
-    THRESHOLD = 6.0
-
-    alarms: int = 0
-    last_alarm_row: int | None = None
-    open_errors: int = 0
-    blocks: int = 0
-    mean: float = 0.0
-    variance: float = 0.0
-    excess: float = 0.0
-
-    def watch(self, wrong: NDArray[np.bool_], rows_before: int) -> None:
-        errors = self.open_errors + wrong.cumsum()
-        ends = np.arange(self.BLOCK - rows_before % self.BLOCK, len(wrong) + 1, self.BLOCK)
-        closed = 0
-        for end, total in zip(ends.tolist(), errors[ends - 1].tolist(), strict=True):
-            self._close_block(total - closed, rows_before + end)
-            closed = total
-        self.open_errors = int(errors[-1]) - closed
-
-    def _close_block(self, errors: int, row: int) -> None:
-        surprise = errors - self.mean
-        if self.blocks >= self.SETTLE:
-            binomial = self.mean * (1 - self.mean / self.BLOCK)
-            deviation = math.sqrt(max(self.variance, binomial) + 1)
-            self.excess = max(0.0, self.excess + surprise / deviation - self.SLACK)
-        if self.excess > self.THRESHOLD:
-            self.alarms += 1
-            self.last_alarm_row = row
-            self.blocks, self.excess = 0, 0.0
-            return
-        self.blocks += 1
-        rate = 1 / min(self.blocks, self.MEMORY)
-        self.mean += rate * surprise
-        self.variance = (1 - rate) * (self.variance + rate * surprise**2)
+    proba: Floats
+    truth: Counts
+    replaced: Counts
+    times: Floats
 
 
 class Scoreboard:
-    """Scores predictions against the labels that followed them.
+    """Scores answers against the labels that followed them. Any thread may use it.
 
     >>> board = Scoreboard()
-    >>> board.update(["ham", "spam"], np.array([[0.9, 0.1], [0.6, 0.4]]), np.array([0, 1]))
+    >>> board.update(["ham", "spam"], np.array([[0.9, 0.1], [0.6, 0.4]]), Coded.of(["ham", "spam"]))
     >>> report = board.report()
     >>> report["accuracy"], report["roc_auc"], report["confusion"]
     (0.5, 1.0, [[1, 0], [1, 0]])
     """
 
-    def __init__(self) -> None:
-        self._classes: list[Any] = []
-        self._rows = 0
-        self._loss = 0
-        self._baselines = Baselines()
-        self._drift = DriftAlarm()
+    def __init__(self, days_kept: int = DAYS_KEPT) -> None:
+        self._numbers: dict[Label, int] = {}  # in the order first seen
         self._counts = {name: np.zeros(shape, np.int64) for name, shape in _shapes(0).items()}
-        self._waiting = 0
-        self._waiting_proba = np.zeros((BUFFER_ROWS, 0))
-        self._waiting_truth = np.zeros(BUFFER_ROWS, np.int64)
+        self._baselines, self._drift = Baselines(), DriftAlarm()
+        self._recent, self._days = Recent(), Days(days_kept)
+        self._waiting: list[tuple[Sequence[Label], Answered]] = []
+        self._waiting_rows = 0
+        self._summary: Figures | None = None
+        self._lock = threading.RLock()
 
     def update(
         self,
-        classes: Sequence[Any],
+        classes: Sequence[Label],
         proba: Floats,
-        truth: Integers,
-        guesses: Counts | None = None,
+        labels: Coded[Label],
+        times: Floats | float | None = None,
+        replaced: Coded[Label] | None = None,
+        guesses: Sequence[Coded[Label]] | None = None,
     ) -> None:
-        """Score n rows.
+        """Score some rows.
 
         Parameters
         ----------
-        classes
-            Every class so far. Later calls may only add to the end.
-        proba
-            Shape (n, at most len(classes)). A row of zeros is no answer, and counts as wrong.
-        truth
-            Shape (n,): indexes into `classes`.
+        classes, proba
+            The answers as they were given. A row of zeros is no answer, and is counted apart.
+        times
+            When the events happened, in seconds since 1970.
+        replaced
+            For a row that was scored before, with the same answer and time, the label it had then.
         guesses
-            Shape (2, n): what `Baselines` said, for a caller that withholds labels for a while.
-            By default the baselines know every label scored earlier.
+            What the two `Baselines` said, for a caller that withholds labels for a while.
+            By default they know every label scored earlier.
         """
-        if len(classes) > len(self._classes):
-            self._grow(classes)
-        n, width = proba.shape
-        if self._waiting + n > BUFFER_ROWS or guesses is not None:
-            self._flush()
-        if n <= BUFFER_ROWS and guesses is None:
-            start, self._waiting = self._waiting, self._waiting + n
-            self._waiting_proba[start : start + n, :width] = proba
-            self._waiting_truth[start : start + n] = truth
-            return
-        for start in range(0, n, PIECE_ROWS):
-            piece = slice(start, start + PIECE_ROWS)
-            wide = _padded(proba[piece], (len(truth[piece]), len(self._classes)))
-            self._score(wide, truth[piece], None if guesses is None else guesses[:, piece])
+        if isinstance(labels, np.ndarray):  # until the daemon passes labels
+            labels = Coded(labels, list(classes))
+        n = len(labels)
+        with self._lock:
+            for label in classes:
+                self._numbers.setdefault(label, len(self._numbers))
+            rows = Answered(
+                proba,
+                self._numbered(labels),
+                np.full(n, -1) if replaced is None else self._numbered(replaced),
+                np.full(n, np.nan if times is None else times, np.float64),
+            )
+            if n < BUFFER_ROWS and guesses is None:
+                self._waiting.append((classes, rows._replace(proba=proba.copy())))
+                self._waiting_rows += n
+                if self._waiting_rows >= BUFFER_ROWS:
+                    self._flush()
+                return
+            guessed = None if guesses is None else np.stack(list(map(self._numbered, guesses)))
+        step = max(PIECE_CELLS // (len(classes) + 6), 1)
+        for start in range(0, n, step):
+            piece = slice(start, start + step)
+            with self._lock:  # by the piece, so that a reader never waits long
+                self._flush()
+                part = Answered(*(column[piece] for column in rows))
+                self._score(classes, part, None if guessed is None else guessed[:, piece])
 
-    def report(self) -> dict[str, Any]:
-        """Every figure, as plain data. One that is not defined yet is None."""
-        self._flush()
-        counts = self._counts
+    def summary(self) -> Figures:
+        """The figures that are cheap to give again. One that is not defined yet is None."""
+        with self._lock:
+            self._flush()
+            self._summary = self._summary or self._summarise()
+            return self._summary
+
+    def report(self, by: str = "day") -> Figures:
+        """The summary and the tables, with scores `by` day or week, as plain data."""
+        with self._lock:
+            summary, positive, order = self.summary(), self._positive(), self._order()
+            confusion = self._counts["confusion"][:, 1:][np.ix_(order, order)]
+            thresholds = self._counts["thresholds"]
+            tables = {
+                "thresholds": [] if positive is None else figures.flagging(thresholds[positive]),
+                "deferral": figures.deferring(thresholds[2]),
+                f"{by}s": self._days.report(positive, by),
+            }
+        return summary | tables | {"confusion": [row.tolist() for row in confusion]}
+
+    def before_recent(self) -> Figures:
+        """How the answers did before the recent ones."""
+        with self._lock:
+            self._flush()
+            confusion = self._counts["confusion"][:, 1:]
+            recent_rows, recent_right, _ = self._recent.sums()
+            odds = np.maximum(self._counts["odds"] - odds_counts(self._recent.outcomes), 0)
+            rows = int(confusion.sum()) - recent_rows
+            return {
+                "rows": rows,
+                "accuracy": ratio(confusion.trace() - recent_right, rows),
+                **figures.ranking_of_odds(odds, self._positive()),
+            }
+
+    def state(self) -> dict[str, Any]:
+        """A copy of everything needed to go on, as data that msgpack can write."""
+        with self._lock:
+            self._flush()
+            return {
+                "version": migrations.VERSION,
+                "classes": list(self._numbers),
+                "baselines": asdict(self._baselines),
+                "drift": asdict(self._drift),
+                "counts": {name: _packed(counts) for name, counts in self._counts.items()},
+                "recent": self._recent.outcomes.tobytes(),
+                "days": [[day, _packed(sums)] for day, sums in sorted(self._days.sums.items())],
+            }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        """Go on from the `state` of this release, or of an earlier one."""
+        board = cls()
+        try:
+            state = migrations.migrated(state)
+            board._numbers = {label: number for number, label in enumerate(state["classes"])}
+            board._baselines = Baselines(**state["baselines"])
+            board._drift = DriftAlarm(**state["drift"])
+            for name, shape in _shapes(len(board._numbers)).items():
+                board._counts[name] = _unpacked(state["counts"][name]).reshape(shape)
+            board._recent = Recent(np.frombuffer(state["recent"], OUTCOME).copy())
+            board._days.sums = {day: _unpacked(sums) for day, sums in state["days"]}
+        except (KeyError, TypeError, ValueError) as error:
+            raise ModelFileError(f"the saved scores cannot be read: {error}") from None
+        return board
+
+    def _numbered(self, labels: Coded[Label]) -> Counts:
+        numbers, values = self._numbers, labels.values
+        if not all(label in numbers for label in values):
+            codes, firsts = np.unique(labels.codes, return_index=True)
+            for code in codes[firsts.argsort()].tolist():
+                if code >= 0:
+                    numbers.setdefault(values[code], len(numbers))
+        return np.array([*(numbers.get(label, -1) for label in values), -1])[labels.codes]
+
+    def _flush(self) -> None:
+        if len(self._counts["confusion"]) < len(self._numbers):
+            self._summary = None
+            for name, shape in _shapes(len(self._numbers)).items():
+                self._counts[name] = figures.padded(self._counts[name], shape)
+        waiting, self._waiting, self._waiting_rows = self._waiting, [], 0
+        for classes, group in itertools.groupby(waiting, key=lambda item: item[0]):
+            columns = zip(*(rows for _, rows in group), strict=True)
+            self._score(classes, Answered(*map(np.concatenate, columns)))
+
+    def _score(
+        self, classes: Sequence[Label], rows: Answered, guesses: Counts | None = None
+    ) -> None:
+        self._summary = None
+        if (is_correction := rows.replaced >= 0).any():
+            self._score(classes, Answered(*(column[~is_correction] for column in rows)))
+            return self._correct(classes, Answered(*(column[is_correction] for column in rows)))
+        rows_before = int(self._counts["confusion"].sum())
+        outcomes = self._count(classes, rows, rows.truth, 1)
+        answered = outcomes["answer"] != NO_ANSWER
+        if guesses is None:
+            guesses = self._baselines.learn(rows.truth)[:, :-1]
+        right = ((guesses == rows.truth) & answered).sum(axis=1)
+        self._counts["baselines"] += [*right, answered.sum()]
+        self._recent.add(outcomes if answered.all() else outcomes[answered])
+        if len(outcomes):
+            # Rows without an answer count as errors here, or the first answers would be a rise.
+            self._drift.watch(outcomes["answer"] != rows.truth, rows_before)
+
+    def _correct(self, classes: Sequence[Label], rows: Answered) -> None:
+        after = self._count(classes, rows, rows.truth, 1)
+        before = self._count(classes, rows, rows.replaced, -1)
+        self._recent.correct(before, after)
+        # What the baselines guessed for these rows was not kept. The commonest class stands in.
+        guess, answered = self._baselines.majority, after["answer"] != NO_ANSWER
+        change = (rows.truth[answered] == guess).sum() - (rows.replaced[answered] == guess).sum()
+        baselines = self._counts["baselines"]
+        baselines[:2] = np.minimum(baselines[:2] + change, baselines[2])
+        for counts in self._counts.values():  # a row from before an import was never counted here
+            np.maximum(counts, 0, out=counts)
+
+    def _count(
+        self, classes: Sequence[Label], rows: Answered, truth: Counts, sign: int
+    ) -> Outcomes:
+        """Add the rows to every table of sums or, with a `sign` of -1, take them back."""
+        counts, index = self._counts, np.arange(len(truth))
+        proba = rows.proba if classes else np.zeros((len(truth), 1))
+        numbers = np.array([self._numbers[label] for label in classes] or [NO_ANSWER])
+        best = proba.argmax(axis=1)
+        confidence = proba[index, best]
+        answered = confidence > 0
+        answer = np.where(answered, numbers[best], NO_ANSWER)
+        right = answer == truth
+        column = np.full(len(self._numbers), -1)
+        column[numbers] = np.arange(len(numbers))
+        given = proba[index, column[truth]] * (column[truth] >= 0)
+        pair = figures.padded(
+            aligned(rows.proba, classes, list(self._numbers)[:2]), (len(truth), 2)
+        )
+
+        outcomes = np.empty(len(truth), OUTCOME)
+        outcomes["truth"], outcomes["answer"] = truth, answer
+        outcomes["odds_bin"] = figures.odds_bins(pair)
+        outcomes["loss"] = loss = figures.fixed(figures.log_losses(given)) * answered
+        bits = rows.times.view(np.uint64) ^ confidence.astype(np.float32).view(np.uint32)
+        outcomes["mark"] = bits * MARK_MULTIPLIER >> np.uint64(32)
+
+        def tally(tables: Any, cells: Counts, *columns: Any) -> None:
+            for table, values in zip(tables, columns, strict=True):
+                np.add.at(table.reshape(-1), cells, sign * values.astype(np.int64))
+
+        width = len(counts["confusion"]) + 1
+        np.add.at(counts["confusion"].reshape(-1), truth * width + answer + 1, sign)
+        tenth = np.minimum((confidence * CALIBRATION_BINS).astype(np.int64), CALIBRATION_BINS - 1)
+        cells = np.maximum(answer, 0) * CALIBRATION_BINS + tenth
+        tally(counts["calibration"], cells, answered, right, figures.fixed(confidence))
+        tally(counts["thresholds"][2], figures.threshold_bins(confidence), answered, right)
+        ranked = is_of_pair(outcomes)
+        for side in (0, 1):
+            cells = figures.threshold_bins(pair[:, side])
+            tally(counts["thresholds"][side], cells, ranked, ranked & (truth == side))
+        counts["odds"] += sign * odds_counts(outcomes)
+        counts["loss"] += sign * loss.sum()
+        self._days.add(outcomes, rows.times, sign)
+        return outcomes
+
+    def _order(self) -> list[int]:
+        """The classes' numbers, in the sorted order of a model's `classes`."""
+        labels = sorted(self._numbers, key=lambda label: (isinstance(label, str), label))
+        return [self._numbers[label] for label in labels]
+
+    def _positive(self) -> int | None:
+        """Of two classes, the one to look for: `True` or 1, or else the rarer."""
+        support, pair = self._counts["confusion"].sum(axis=1), list(self._numbers)[:2]
+        if len(pair) < 2:
+            return None
+        if len(support) > 2:
+            ranked = self._counts["odds"].sum(axis=1).min()
+            if support[2:].sum() >= STRAY_SHARE * ranked:
+                return None
+        return pair.index(1) if set(pair) == {0, 1} else int(support[1] <= support[0])
+
+    def _summarise(self) -> Figures:
+        counts, labels, positive = self._counts, list(self._numbers), self._positive()
         confusion = counts["confusion"][:, 1:]
-        support, predicted = counts["confusion"].sum(axis=1), confusion.sum(axis=0)
-        answered = int(predicted.sum())
-        recent_right, recent_answered, recent_loss = counts["recent"].sum(axis=1).tolist()
-        recent_rows = min(self._rows, RECENT_ROWS)
+        support, predicted = confusion.sum(axis=1), confusion.sum(axis=0)
+        rows, answered = int(counts["confusion"].sum()), int(support.sum())
+        recent_rows, recent_right, recent_loss = self._recent.sums()
+        recent = figures.ranking_of_odds(odds_counts(self._recent.outcomes), positive)
+        majority, repeated, guessed = counts["baselines"]
+        # Calibration is of the positive class's probability, or else of the answer's.
+        table = counts["calibration"].sum(axis=1)
+        if positive is not None:
+            n, right, confidence = counts["calibration"][:, 1 - positive, ::-1]
+            table = counts["calibration"][:, positive] + [n, n - right, n * UNIT - confidence]
         return {
-            "rows": self._rows,
-            "unanswered": self._rows - answered,
-            "accuracy": _ratio(confusion.trace(), self._rows),
-            "log_loss": _ratio(self._loss / UNIT, answered),
+            "rows": rows,
+            "unanswered": rows - answered,
+            "accuracy": ratio(confusion.trace(), answered),
+            "log_loss": ratio(counts["loss"][0] / UNIT, answered),
+            "majority_accuracy": ratio(majority, guessed),
+            "repeat_last_accuracy": ratio(repeated, guessed),
+            "positive_class": None if positive is None else labels[positive],
+            **figures.ranking_of_odds(counts["odds"], positive),
+            "mean_probability": (
+                None if positive is None else ratio(table[2].sum() / UNIT, table[0].sum())
+            ),
+            **figures.calibration(table),
             "recent_rows": recent_rows,
-            "recent_accuracy": _ratio(recent_right, recent_rows),
-            "recent_log_loss": _ratio(recent_loss / UNIT, recent_answered),
-            "majority_accuracy": _ratio(counts["baselines"][0], self._rows),
-            "repeat_last_accuracy": _ratio(counts["baselines"][1], self._rows),
+            "recent_accuracy": ratio(recent_right, recent_rows),
+            "recent_log_loss": ratio(recent_loss / UNIT, recent_rows),
+            **{f"recent_{name}": value for name, value in recent.items()},
             "drift_alarms": self._drift.alarms,
             "last_drift_row": self._drift.last_alarm_row,
             "per_class": [
                 {
-                    "label": label,
+                    "label": labels[c],
                     "rows": int(support[c]),
-                    "precision": _ratio(confusion[c, c], predicted[c]),
-                    "recall": _ratio(confusion[c, c], support[c]),
+                    "precision": ratio(confusion[c, c], predicted[c]),
+                    "recall": ratio(confusion[c, c], support[c]),
+                    "answered_as": int(predicted[c]),
                 }
-                for c, label in enumerate(self._classes)
+                for c in self._order()
             ],
-            "confusion": confusion.tolist(),
-            **self._probability_figures(support),
-        }
-
-    def state(self) -> dict[str, Any]:
-        """Everything needed to go on, as data that msgpack can write."""
-        self._flush()
-        return {
-            "version": STATE_VERSION,
-            "classes": list(self._classes),
-            "rows": self._rows,
-            "loss": self._loss,
-            "baselines": asdict(self._baselines),
-            "drift": asdict(self._drift),
-            "counts": {name: a.astype("<i8").tobytes() for name, a in self._counts.items()},
-        }
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Scoreboard:
-        if state["version"] != STATE_VERSION:
-            raise ValueError(f"scores of version {state['version']} need a newer sdstream")
-        board = cls()
-        board._grow(state["classes"])
-        board._rows, board._loss = state["rows"], state["loss"]
-        board._baselines = Baselines(**state["baselines"])
-        board._drift = DriftAlarm(**state["drift"])
-        for name, array in board._counts.items():
-            array[...] = np.frombuffer(state["counts"][name], "<i8").reshape(array.shape)
-        return board
-
-    def _grow(self, classes: Sequence[Any]) -> None:
-        self._classes = list(classes)
-        self._waiting_proba = _padded(self._waiting_proba, (BUFFER_ROWS, len(classes)))
-        for name, shape in _shapes(len(classes)).items():
-            self._counts[name] = _padded(self._counts[name], shape)
-
-    def _flush(self) -> None:
-        if n := self._waiting:
-            self._waiting = 0
-            self._score(self._waiting_proba[:n], self._waiting_truth[:n], None)
-            self._waiting_proba[:n] = 0
-
-    def _score(self, proba: Floats, truth: Integers, guesses: Counts | None) -> None:
-        counts, n = self._counts, len(truth)
-        rows = np.arange(n)
-        truth = truth.astype(np.int64, copy=False)
-        best = proba.argmax(axis=1)
-        confidence = proba[rows, best]
-        answered = confidence > 0
-        right = (best == truth) & answered
-        loss = _fixed(-np.log(np.maximum(proba[rows, truth], SMALLEST_PROBABILITY))) * answered
-
-        np.add.at(
-            counts["confusion"].reshape(-1), truth * (proba.shape[1] + 1) + best + answered, 1
-        )
-        bins = np.minimum((confidence * CALIBRATION_BINS).astype(np.int64), CALIBRATION_BINS - 1)
-        bins += best * CALIBRATION_BINS
-        for table, values in zip(
-            counts["calibration"], (answered, right, _fixed(confidence)), strict=True
-        ):
-            np.add.at(table.reshape(-1), bins, values.astype(np.int64, copy=False))
-        if len(self._classes) <= 2:
-            np.add.at(counts["odds"].reshape(-1), truth * ODDS_BINS + _odds_bins(proba), 1)
-
-        last = slice(-RECENT_ROWS, None)
-        slots = (self._rows + rows[last]) % RECENT_ROWS
-        counts["recent"][:, slots] = right[last], answered[last], loss[last]
-        if guesses is None:
-            guesses = self._baselines.learn(truth)[:, :-1]
-        counts["baselines"] += (guesses == truth).sum(axis=1)
-        self._drift.watch(~right, self._rows)
-        self._loss += int(loss.sum())
-        self._rows += n
-
-    def _probability_figures(self, support: Counts) -> dict[str, Any]:
-        """Calibration of the top answer or, with two classes, of the positive class."""
-        by_answer = self._counts["calibration"]
-        if len(self._classes) != 2:
-            undefined = ("positive_class", "roc_auc", "average_precision", "mean_probability")
-            return dict.fromkeys(undefined) | _calibration(by_answer.sum(axis=1))
-        zero_and_one = set(self._classes) == {0, 1}
-        positive = self._classes.index(1) if zero_and_one else int(support[1] <= support[0])
-        rows, right, confidence = by_answer[:, 1 - positive, ::-1]
-        table = by_answer[:, positive] + [rows, rows - right, rows * UNIT - confidence]
-        odds = self._counts["odds"]
-        misses, hits = odds[:, ::-1] if positive else odds[::-1]
-        return {
-            "positive_class": self._classes[positive],
-            **_ranking(hits.astype(np.float64), misses.astype(np.float64)),
-            "mean_probability": _ratio(table[2].sum() / UNIT, table[0].sum()),
-            **_calibration(table),
         }
 
 
@@ -287,54 +342,17 @@ def _shapes(n_classes: int) -> dict[str, tuple[int, ...]]:
     return {
         "confusion": (n_classes, 1 + n_classes),  # by truth; column 0 is "no answer"
         "calibration": (3, n_classes, CALIBRATION_BINS),  # rows, right, confidence; by answer
-        "odds": (2 if n_classes <= 2 else 0, ODDS_BINS),  # by truth
-        "recent": (3, RECENT_ROWS),  # a ring of right, answered, loss
-        "baselines": (2,),
+        "odds": (2, ODDS_BINS),  # by truth, for the first two classes
+        # Rows and hits, by the probability of the first class, of the second, and of the answer.
+        "thresholds": (3, 2, len(THRESHOLDS)),
+        "loss": (1,),
+        "baselines": (3,),  # the right guesses of each, and the rows that they guessed
     }
 
 
-def _padded(array: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
-    """`array` cut or filled with zeros to `shape`."""
-    if array.shape == shape:
-        return array
-    padded = np.zeros(shape, array.dtype)
-    shared = tuple(slice(min(sizes)) for sizes in zip(array.shape, shape, strict=True))
-    padded[shared] = array[shared]
-    return padded
+def _packed(counts: Counts) -> bytes:
+    return counts.astype("<i8").tobytes()
 
 
-def _fixed(values: Floats) -> Counts:
-    return np.rint(values * UNIT).astype(np.int64)
-
-
-def _ratio(part: Any, whole: Any) -> float | None:
-    return float(part / whole) if whole else None
-
-
-def _odds_bins(proba: Floats) -> Counts:
-    """The bin of each row's log odds in favour of the second class."""
-    both = _padded(proba, (len(proba), 2)) + SMALLEST_PROBABILITY
-    position = (np.log(both[:, 1] / both[:, 0]) / MAX_LOG_ODDS + 1) * (ODDS_BINS / 2)
-    bins: Counts = position.clip(0, ODDS_BINS - 1).astype(np.int64)
-    return bins
-
-
-def _ranking(hits: Floats, misses: Floats) -> dict[str, float | None]:
-    """Areas under the ROC and precision curves, from counts in order of falling score."""
-    found, false = hits.cumsum(), misses.cumsum()
-    return {
-        "roc_auc": _ratio((misses * (found - hits / 2)).sum(), found[-1] * false[-1]),
-        "average_precision": _ratio((hits * found / np.maximum(found + false, 1)).sum(), found[-1]),
-    }
-
-
-def _calibration(table: Counts) -> dict[str, Any]:
-    rows, happened, promised = table
-    return {
-        "calibration_error": _ratio(np.abs(promised / UNIT - happened).sum(), rows.sum()),
-        "calibration": [
-            {"rows": n, "predicted": p / UNIT / n, "observed": h / n}
-            for n, h, p in table.T.tolist()
-            if n
-        ],
-    }
+def _unpacked(data: bytes) -> Counts:
+    return np.frombuffer(data, "<i8").astype(np.int64)

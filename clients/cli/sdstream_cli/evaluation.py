@@ -10,7 +10,9 @@ import numpy as np
 
 from sdstream.inputs.batches import Coded, Floats
 from sdstream.inputs.rows import Label
-from sdstream.scoring.scores import Baselines, Counts, Scoreboard
+from sdstream.scoring.baselines import Baselines
+from sdstream.scoring.figures import Counts
+from sdstream.scoring.scores import Scoreboard
 from sdstream_cli.files.datafile import Chunk
 
 if TYPE_CHECKING:
@@ -58,7 +60,8 @@ class Trial:
         if self.model.classes != classes[: proba.shape[1]]:  # a class began with weight 0
             proba, given = np.zeros((len(chunk), len(classes))), proba
             proba[:, [self._classes[label] for label in self.model.classes]] = given
-        self._board.update(classes, proba, truth, guesses)
+        guessed = None if guesses is None else [Coded(g, classes) for g in guesses]
+        self._board.update(classes[: proba.shape[1]], proba, chunk.labels, guesses=guessed)
         self._extend_curve(proba, truth)
         self._rows += len(chunk)
 

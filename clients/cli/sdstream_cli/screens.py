@@ -101,9 +101,7 @@ def score_table(reports: dict[str, Report], extra: Iterable[Sequence[str]] = ())
         if first[key] is not None
     ]
     if first["unanswered"] > 1:  # the very first row never has an answer
-        rows.append(
-            ["no answer (counted wrong)", *(count(r["unanswered"]) for r in reports.values())]
-        )
+        rows.append(["no answer (not scored)", *(count(r["unanswered"]) for r in reports.values())])
     return table(["", *reports], [*rows, *extra])
 
 
@@ -119,7 +117,7 @@ def class_table(report: Report, title: str = "class") -> Table:
         else:
             n, other = max((n, other) for other, n in enumerate(confusion[c]) if other != c)
             taken = [f"{classes[other]['label']} ({n:,})" if n else ABSENT]
-        label, n_rows, precision, recall = classes[c].values()
+        label, n_rows, precision, recall, _ = classes[c].values()
         rows.append([label, count(n_rows), percent(precision), percent(recall), *taken])
     said = [f"as {classes[c]['label']}" for c in order] if is_small else ["most mistaken for"]
     return table([title, "rows", "precision", "recall", *said], rows)

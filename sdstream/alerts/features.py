@@ -1,0 +1,259 @@
+"""One feature's values in the rows that were learned, and how far other rows are from them.
+
+Each of a few distances has a limit. It is above what chance gives, and above what the learned rows
+showed from one block to the next, so a feature that always moves raises no alert by moving.
+"""
+
+import math
+import re
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdstream.alerts.blocks import ABSENT, BLOCK_ROWS, CATEGORY, DATE, NULL, NUMBER, Values
+from sdstream.inputs.batches import Floats
+from sdstream.inputs.rows import Name
+
+Blocks = TypeVar("Blocks", Values, list[Any])
+
+BLOCKS = 32  # of learned rows, which a feature is described by
+NEWEST_BLOCKS = 4  # are left out, so that broken rows are not usual as soon as they are learned
+SETTLING_BLOCKS = 8  # show how much a feature moves, however much that is
+SAMPLE = 1_024  # values kept, over all blocks
+FEW_VALUES = 10
+MANY_CODES = 50
+
+Z = 6.0  # standard errors that a share must move by
+KOLMOGOROV = 3.2  # chance passes this about three times in 10^9
+LEAST_SHARE, LEAST_SHIFT, LEAST_SCALE = 0.1, 0.2, math.log(2.5)  # smaller changes do not matter
+SWING = 1.5  # times the largest distance among the learned blocks
+CLEARING = 0.75  # an alert lasts until its distance is below this part of the limit
+RISING = 0.95  # a correlation with the order of rows that marks a counter or a clock
+CALENDAR = frozenset({"year", "month", "week", "weekday", "day", "hour", "timestamp"})
+DECILES = np.linspace(0.1, 0.9, 9)
+
+
+class Distance(IntEnum):
+    """In the order in which they are reported."""
+
+    MISSING = 0  # the part of its usual presence that is gone
+    TYPE = 1  # the change in the share of categories among its values
+    UNFAMILIAR = 2  # the share of categories that are not in the sample
+    SCALE = 3  # the log ratio of the median sizes
+    NUMBERS = 4  # Kolmogorov's distance between the numbers other than zero
+    ZEROS = 5  # the change in the share of zeros among the numbers
+    CATEGORIES = 6  # Kolmogorov's distance between the categories' hashes
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A feature in some rows. Zeros are apart, as they would hide a change of a sparse amount."""
+
+    present: float  # the share of the rows that have a value
+    text: float  # of those, the share with a category
+    zero: float  # of the numbers, the share that are zero
+    numbers: Values  # sorted
+    codes: Values  # sorted
+
+
+class Reference:
+    """A line for each of the latest blocks: its three shares, its distances, and some values."""
+
+    def __init__(self, blocks_without: int = 0) -> None:
+        self.shares = np.tile(np.float32([0, np.nan, np.nan]), (min(blocks_without, BLOCKS), 1))
+        self.distances = np.empty((0, len(Distance)), np.float32)
+        self.numbers = self.codes = np.empty((0, 0), np.float32)  # NaN where there is none
+        self.is_date = False
+
+    def learn(self, kinds: NDArray[np.int8], values: Values, order: NDArray[np.intp]) -> None:
+        """Add a block, whose values are sampled in this random `order`."""
+        block, distances = _summary(kinds, values), np.zeros(len(Distance))
+        if len(self.distances):
+            distances, limits = self._measure(self._usual(), block)
+            if len(self.distances) > SETTLING_BLOCKS:
+                distances[distances > limits] = 0  # a breakage must not hide itself
+        self.shares = np.vstack([self.shares, [block.present, block.text, block.zero]], dtype="f")
+        self.distances = np.vstack([self.distances, distances], dtype="f")[-BLOCKS:]
+        self.shares = self.shares[-BLOCKS:]
+        kinds, values = kinds[order], values[order]
+        self.numbers = _extended(self.numbers, values[_is_number(kinds) & (values != 0)])
+        self.codes = _extended(self.codes, values[kinds == CATEGORY])
+        self.is_date = self.is_date or bool((kinds == DATE).any())
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.shares[:, 0].any()
+
+    @property
+    def is_new(self) -> bool:
+        return not settled(self.shares)[:, 0].any()
+
+    def fault(
+        self, name: Name, kinds: NDArray[np.int8], values: Values, always_moves: bool, is_on: bool
+    ) -> tuple[str, str] | None:
+        """The kind of alert that a block of served rows deserves, and the end of its message."""
+        usual, now = self._usual(), _summary(kinds, values)
+        distances, limits = self._measure(usual, now)
+        is_far = distances > limits * (CLEARING if is_on else 1)
+        if not is_far.any():
+            return None
+        if self.is_date or (kinds == DATE).any():
+            is_far[[Distance.UNFAMILIAR, *range(Distance.NUMBERS, len(Distance))]] = False
+        elif always_moves or _is_named_to_move(name, usual) or _rises(values[kinds == NUMBER]):
+            is_far[Distance.UNFAMILIAR :] = False
+        if not is_far.any():
+            return None
+        which = Distance(int(is_far.argmax()))
+        if which is Distance.MISSING and (kinds == ABSENT).all():
+            return "vanished", f"is no longer in the rows; {usual.present:.0%} used to have it"
+        return _described(which, distances[which], usual, now)
+
+    def state(self) -> list[Any]:
+        arrays = self.shares, self.distances, self.numbers, self.codes
+        return [self.is_date, *([array.shape, array.astype("<f4").tobytes()] for array in arrays)]
+
+    @classmethod
+    def from_state(cls, state: list[Any]) -> Self:
+        reference = cls()
+        reference.is_date, *packed = state
+        arrays = (np.frombuffer(data, "<f4").reshape(shape) for shape, data in packed)
+        reference.shares, reference.distances, reference.numbers, reference.codes = arrays
+        return reference
+
+    def _usual(self) -> Summary:
+        present, text, zero = map(_median, settled(self.shares).T.tolist())
+        numbers, codes = settled(self.numbers), settled(self.codes)
+        return Summary(present, text, zero, _sorted(numbers), _sorted(codes))
+
+    def _measure(self, usual: Summary, now: Summary) -> tuple[Floats, Floats]:
+        """Each distance, and its limit."""
+        found = [(0.0, 1.0)] * len(Distance)  # with the least that counts
+        n_values = now.present * BLOCK_ROWS
+        if usual.present:
+            chance = Z * math.sqrt((1 - usual.present) / (usual.present * BLOCK_ROWS))
+            found[Distance.MISSING] = 1 - now.present / usual.present, max(chance, LEAST_SHARE)
+        found[Distance.TYPE] = _share_change(usual.text, now.text, n_values, LEAST_SHARE)
+        n_numbers = n_values - len(now.codes)
+        found[Distance.ZEROS] = _share_change(usual.zero, now.zero, n_numbers, LEAST_SHIFT)
+        if min(len(usual.numbers), len(now.numbers)) >= FEW_VALUES:
+            shift, chance = _kolmogorov(usual.numbers, now.numbers)
+            found[Distance.NUMBERS] = shift, max(chance, LEAST_SHIFT)
+            if shift > chance:
+                found[Distance.SCALE] = abs(math.log(_scale(usual, now))), LEAST_SCALE
+        if min(len(usual.codes), len(now.codes)) >= FEW_VALUES:
+            shift, chance = _kolmogorov(usual.codes, now.codes)
+            found[Distance.CATEGORIES] = shift, max(chance, LEAST_SHIFT)
+            nearest = usual.codes.take(usual.codes.searchsorted(now.codes), mode="clip")
+            unfamiliar = np.count_nonzero(nearest != now.codes) / len(now.codes)
+            found[Distance.UNFAMILIAR] = _share_change(0, unfamiliar, len(now.codes), LEAST_SHARE)
+        distances, least = np.array(found).T
+        swing = self.distances[: max(len(self.distances) - NEWEST_BLOCKS, NEWEST_BLOCKS)].max(
+            axis=0
+        )
+        if len(self.distances) < 2:  # an id has had no chance to show that it changes
+            swing[Distance.UNFAMILIAR :] = np.inf
+        return distances, np.maximum(np.maximum(least, swing + least / 2), SWING * swing)
+
+
+def settled(blocks: Blocks) -> Blocks:
+    """All but the newest, and at least half."""
+    return blocks[: len(blocks) - min(NEWEST_BLOCKS, len(blocks) // 2)]
+
+
+def _described(which: Distance, distance: float, usual: Summary, now: Summary) -> tuple[str, str]:
+    """No message holds a value, since messages go to the log."""
+    if which is Distance.MISSING:
+        shares = f"{1 - now.present:.0%} of the rows, against {1 - usual.present:.0%} usually"
+        return "missing", f"is missing in {shares}"
+    if which is Distance.TYPE:
+        held, new, old = ("text", now.text, usual.text)
+        if new < old:
+            held, new, old = "a number", 1 - new, 1 - old
+        return "type", f"has changed type: it is {held} in {new:.0%} of the rows, against {old:.0%}"
+    if which is Distance.UNFAMILIAR:
+        return "unfamiliar", f"has an unfamiliar category in {distance:.0%} of the rows"
+    if which is Distance.ZEROS:
+        return (
+            "shifted",
+            f"has shifted: it is 0 in {now.zero:.0%}, against {usual.zero:.0%} usually",
+        )
+    if which is Distance.CATEGORIES:
+        return "shifted", f"has shifted: at least {distance:.0%} of the rows changed category"
+    scale = _scale(usual, now)
+    old_deciles, new_deciles = (
+        np.quantile(s.numbers, DECILES, method="lower") for s in (usual, now)
+    )
+    moves = new_deciles - old_deciles
+    if np.abs(new_deciles / scale - old_deciles).sum() <= np.abs(moves - np.median(moves)).sum():
+        size = f"{float(f'{scale:.2g}'):,g}" if scale >= 1 else f"1/{float(f'{1 / scale:.2g}'):,g}"
+        if size not in ("1", "1/1"):
+            return "rescaled", f"is about {size} times its usual size; has its unit changed?"
+    side = "higher" if moves.sum() > 0 else "lower"
+    moved = _kolmogorov(usual.numbers, now.numbers)[0]
+    return "shifted", f"has shifted: it is {side} than usual in at least {moved:.0%} of the rows"
+
+
+def _summary(kinds: NDArray[np.int8], values: Values) -> Summary:
+    numbers, codes = values[_is_number(kinds)], np.sort(values[kinds == CATEGORY])
+    n_values, nonzero = np.count_nonzero(kinds > NULL), np.sort(numbers[numbers != 0])
+    text = len(codes) / n_values if n_values else math.nan
+    zero = 1 - len(nonzero) / len(numbers) if len(numbers) else math.nan
+    return Summary(n_values / len(kinds), text, zero, nonzero, codes)
+
+
+def _is_number(kinds: NDArray[np.int8]) -> NDArray[np.bool_]:
+    return (kinds == NUMBER) | (kinds == DATE)  # type: ignore[no-any-return]
+
+
+def _extended(sample: Values, values: Values) -> Values:
+    """The sample with a line for one more block. Each block keeps an equal part."""
+    sample = sample[1 - BLOCKS :]
+    width = min(SAMPLE // (len(sample) + 1), max(sample.shape[1], len(values)))
+    lines = np.full((len(sample) + 1, width), np.nan, np.float32)
+    lines[:-1, : sample.shape[1]], lines[-1, : len(values)] = sample[:, :width], values[:width]
+    return lines
+
+
+def _sorted(sample: Values) -> Values:
+    return np.sort(sample[sample == sample])
+
+
+def _median(shares: list[float]) -> float:
+    known = sorted(share for share in shares if share == share)
+    return known[len(known) // 2] if known else math.nan
+
+
+def _share_change(usual: float, now: float, n: float, least: float) -> tuple[float, float]:
+    if n < FEW_VALUES or usual != usual:
+        return 0.0, 1.0
+    mean = (usual + now) / 2
+    return abs(now - usual), max(Z * math.sqrt(mean * (1 - mean) / n), least)
+
+
+def _kolmogorov(a: Values, b: Values) -> tuple[float, float]:
+    """The largest gap between two sorted samples' distributions, and what chance can give."""
+    above = a.searchsorted(b, "left") / len(a) - b.searchsorted(b, "left") / len(b)
+    below = b.searchsorted(b, "right") / len(b) - a.searchsorted(b, "right") / len(a)
+    return float(max(above.max(), below.max())), KOLMOGOROV * math.sqrt(1 / len(a) + 1 / len(b))
+
+
+def _scale(usual: Summary, now: Summary) -> float:
+    old, new = (np.sort(np.abs(s.numbers))[len(s.numbers) // 2] for s in (usual, now))
+    return float(new) / float(old)
+
+
+def _rises(numbers: Values) -> bool:
+    if len(np.unique(numbers)) < FEW_VALUES:
+        return False
+    return bool(np.corrcoef(numbers, np.arange(len(numbers)))[0, 1] > RISING)
+
+
+def _is_named_to_move(name: Name, usual: Summary) -> bool:
+    """A month or a customer id can keep still for longer than the learned blocks show."""
+    words = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", str(name))]
+    if words[-1:] == ["id"]:
+        return len(np.unique(usual.numbers)) + len(np.unique(usual.codes)) > MANY_CODES
+    return "per" not in words and ("date" in words or not CALENDAR.isdisjoint(words[-1:]))
