@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 from sdstream.protocol import errors
 from sdstream.protocol.codec import Message
@@ -43,7 +44,7 @@ class Caller(abc.ABC):
     def __init__(self, access: Access) -> None:
         self.access = access
         self.requests = self.size = 0
-        self.turn = asyncio.Lock()
+        self.turns: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
 
     @abc.abstractmethod
     def answer(self, seq: int, result: Message) -> None: ...
@@ -64,7 +65,7 @@ class Call:
     size: int
     began: float
     callers: list[Caller]  # the first made the call, and the others have sent it again since
-    is_tracked: bool  # a write that leaves a receipt
+    is_tracked: bool  # a copy that arrives meanwhile joins it
 
 
 class Dispatcher:
@@ -92,7 +93,7 @@ class Dispatcher:
             self._check_room(caller, size)
             request = form.read(message)
             request.fields, request.data = message, request.data or data
-            is_tracked = request.writes and bool(request.client) and not request.transfer
+            is_tracked = bool(request.client) and (request.writes or request.transfer)
             handler = self._handlers.get(form.kind) or _unsupported
             if is_tracked and not (handler := self._deduplicate(caller, request, handler)):
                 return
@@ -160,6 +161,8 @@ class Dispatcher:
             if caller not in callers:
                 callers.append(caller)
             return None
+        if request.transfer:
+            return handler
         if self._receipts.has(client, seq):
             return _first_result
         if caller.one_request_per_client and (writing or self._receipts.latest(client) >= 0):
@@ -173,7 +176,7 @@ class Dispatcher:
         return handler
 
     async def _in_turn(self, caller: Caller, handler: Handler, request: Request) -> Any:
-        async with caller.turn:
+        async with caller.turns.setdefault((request.model, request.op), asyncio.Lock()):
             await asyncio.sleep(0)  # the reply before this one is counted among the unread
             _check_reading(caller)
             outcome = handler(self._registry, request)

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgpack
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -43,15 +44,20 @@ def _plain(value: object) -> object:
         return list(value)
     if isinstance(value, np.generic):
         return value.item()
+    if isinstance(value, str):
+        return str.__str__(value)
     if isinstance(value, dt.date):
         return _plain(read_value("date", value))
     raise InputError(f"a value of type {type(value).__name__} cannot be sent")
 
 
-def _extension(code: int, data: bytes) -> Moment:
+def _extension(code: int, data: bytes | memoryview) -> Moment:
     if code != _MOMENT or len(data) != _FLOAT.size:
         raise ValueError(f"unknown extension type {code}")
     return Moment(*_FLOAT.unpack(data))
+
+
+_REPLIES = msgspec.msgpack.Decoder(ext_hook=_extension)
 
 
 def encode(message: object) -> bytes:
@@ -80,6 +86,11 @@ def decode(data: bytes, *, lists: bool = False, **hooks: Any) -> Any:
     except (ValueError, TypeError, OverflowError) as error:
         reason = str(error) or type(error).__name__
         raise BadRequestError(f"the message is not valid msgpack: {reason}") from None
+
+
+def decode_reply(data: bytes) -> Any:
+    """Arrays come back as lists, but as tuples where they are the keys of a map."""
+    return _REPLIES.decode(data)
 
 
 def decode_request(data: bytes) -> Any:
@@ -131,10 +142,14 @@ def _unpack_array(message: Message, name: str, dtype: str, *shape: int) -> NDArr
 
 
 def pack_coded(coded: Coded[Any]) -> Message:
-    """Only the values in use are sent, so a slice of a column costs no more than its rows."""
-    used, codes = np.unique(coded.codes, return_inverse=True)
-    values = [coded.values[code] for code in used.tolist() if code >= 0]
-    return {"codes": _pack_array(codes - (len(used) - len(values)), "<i4"), "values": values}
+    """The values in use, in the order of first use, so that equal columns give equal bytes."""
+    used, first = np.unique(coded.codes, return_index=True)
+    used = used[np.argsort(first)]
+    used = used[used >= 0]
+    recode = np.full(len(coded.values) + 1, -1, "<i4")
+    recode[used] = np.arange(len(used))
+    values = [coded.values[code] for code in used.tolist()]
+    return {"codes": recode[coded.codes].tobytes(), "values": values}
 
 
 def _unpack_coded(coded: object, n_rows: int, lowest: int) -> Coded[Any]:
@@ -154,7 +169,7 @@ def pack_batch(batch: Batch) -> Any:
         "names": batch.names,
         "numbers": _pack_array(batch.numbers, "<f8"),
         "texts": {column: pack_coded(coded) for column, coded in batch.texts.items()},
-        "dates": list(batch.dates),
+        "dates": [name for name in batch.names if name in batch.dates],
     }
 
 

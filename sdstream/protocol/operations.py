@@ -22,6 +22,7 @@ from sdstream.protocol.values import (
     Label,
     Labels,
     Name,
+    Reasons,
     Row,
     Top,
     Values,
@@ -41,7 +42,7 @@ class Predict(Request, kw_only=True):
 
     op, result = "predict", results.Prediction
     x: Row
-    reasons: Top = 0
+    reasons: Reasons = 0
 
 
 class PredictWithId(Predict, kw_only=True):
@@ -57,7 +58,7 @@ class PredictMany(Request, kw_only=True):
     op, result, bulky = "predict_many", results.Predictions, True
     X: Batch
     proba: bool = False
-    reasons: Top = 0
+    reasons: Reasons = 0
 
 
 class PredictWithIds(PredictMany, kw_only=True):
@@ -168,7 +169,14 @@ class Erase(Request, kw_only=True):
     values: Values
 
     def __post_init__(self) -> None:
-        self.values = [read_value(self.feature, value) for value in self.values]
+        for value in self.values:
+            read_value(self.feature, value)
+
+
+class Classes(Request):
+    """List the classes that the model has learned, sorted."""
+
+    op, result = "classes", results.Classes
 
 
 class Explain(Request, kw_only=True):

@@ -67,7 +67,7 @@ class Form:
         if after is not None and not (client and is_seq(after)):
             raise BadRequestError("'after' must be the 'seq' of a write by the same 'client'")
         model = DEFAULT_MODEL if model is None else read_model_name(model)
-        values = {"policy": read_policy(message)} if self.has_policy else {}
+        values: Message = {"policy": read_policy(message)} if self.has_policy else {}
         for name, wire in self.fields.items():
             if (value := get(name)) is not None:
                 values[name] = _read(name, wire, value)
@@ -89,7 +89,7 @@ def check_version(message: object) -> None:
         )
 
 
-def read_policy(message: Message) -> Any:
+def read_policy(message: Message) -> Message:
     """The policy's fields that a message has. One that is nil stays, as None."""
     try:
         return {

@@ -32,6 +32,10 @@ class Greeting(TypedDict):
     limits: dict[str, int]
 
 
+class Classes(TypedDict):
+    classes: list[Label]
+
+
 class Prediction(TypedDict):
     """`proba` follows `classes`. `label` is null until the model has an answer.
 

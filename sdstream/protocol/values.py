@@ -28,6 +28,8 @@ from sdstream.protocol.limits import (
     check_rows,
 )
 
+USUAL_REASONS = 5
+
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _DURATION = re.compile(r"(\d{1,12}(?:\.\d{1,9})?) ?([smhdw]?)", re.ASCII)
 
@@ -88,6 +90,11 @@ def read_top(value: object) -> int:
     return int(value)
 
 
+def read_reasons(value: object) -> int:
+    """How many reasons to give. True asks for the usual number."""
+    return USUAL_REASONS * value if isinstance(value, bool) else read_top(value)
+
+
 def _read_array(values: object) -> list[Any]:
     if not isinstance(values, list | tuple):
         raise BadRequestError(f"expected an array, not {reprlib.repr(values)}")
@@ -118,6 +125,7 @@ _ID = _described(
     'Names an event until its label comes. 17 and "17" are one id.',
     "order-17",
 )
+_TOP = Annotated[int, Meta(ge=0, le=MAX_TOP)]
 _WEIGHT = Annotated[float, Meta(ge=0, description="How much the row counts.")]
 _DURATION_JSON = _described(
     Annotated[float, Meta(gt=0)] | Annotated[str, Meta(pattern=f"^{_DURATION.pattern}$")],
@@ -131,7 +139,8 @@ Name = Annotated[rows.Name, Wire(rows.read_name, str | int)]
 Weight = Annotated[float, Wire(rows.read_weight, _WEIGHT)]
 Id = Annotated[str, Wire(read_id, _ID)]
 Duration = Annotated[float, Wire(read_duration, _DURATION_JSON)]
-Top = Annotated[int, Wire(read_top, Annotated[int, Meta(ge=0, le=MAX_TOP)])]
+Top = Annotated[int, Wire(read_top, _TOP)]
+Reasons = Annotated[int, Wire(read_reasons, _TOP | bool)]
 Batch = Annotated[
     batches.Batch,
     Wire(codec.unpack_batch, _array_of(_ROW | list[Any], "Rows, as maps or as arrays of values.")),
