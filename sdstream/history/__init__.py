@@ -1,0 +1,1 @@
+"""Running figures for each card, shop or user, which become ordinary features."""

@@ -1,0 +1,204 @@
+"""One entity's running figures: how events and labels change them, and the features they give.
+
+A label's weight fades with the entity's later events, not with the order in which labels come.
+So labels may come in any order, and a correction takes back exactly what the old label added.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from sdstream.history import layout
+from sdstream.history.layout import N_AMOUNTS, N_TALLIES, Ledger
+from sdstream.native.jit import inline, tight
+from sdstream.native.state import F64
+
+GAP_EVENTS = 4  # the lengths of the running means
+LATELY_EVENTS = 6
+USUAL_EVENTS = 128
+FAST_FADE = 0.5
+SLOW_FADE = 0.99
+PRIOR_ROWS = 2.0  # the pull of the base rate on the slow shares
+MOST_OVER_USUAL = 100.0  # an amount counts as no more than this, so a wild one soon fades
+LARGEST = 1e30  # well within a float32
+MOST_EVENTS = 2**31 - 1
+
+
+@inline
+def _put(s: Ledger, entity: int, figure: int, value: float, out: F64) -> None:
+    column = s.outputs[entity, figure]
+    if column >= 0:
+        out[column] = value
+
+
+@inline
+def _last_time(s: Ledger, record: Any, now: float) -> float:
+    """A time that later events never reached was a wrong one."""
+    return float(min(record.time, max(now, s.clock)))
+
+
+@inline
+def _amount(s: Ledger, entity: int, a: int, numbers: F64) -> float:
+    """NaN unless the row holds a finite value of this amount."""
+    j = s.amounts[entity, a]
+    return float(numbers[j]) if j >= 0 and abs(numbers[j]) < LARGEST else np.nan
+
+
+@inline
+def _size(record: Any, a: int, amount: float) -> float:
+    usual = record.usual[a]
+    return float(min(abs(amount), MOST_OVER_USUAL * usual)) if usual > 0 else abs(amount)
+
+
+@tight
+def describe(s: Ledger, entity: int, record: Any, now: float, numbers: F64, out: F64) -> None:
+    """Write the features of an event that comes now. Those that it lacks are left as they are."""
+    count = record.count
+    _put(s, entity, layout.COUNT, float(count), out)
+    _put(s, entity, layout.SHARE, count / max(s.events, count, 1), out)
+    if record.time > -np.inf:
+        _put(s, entity, layout.SINCE_EVENT, max(now - _last_time(s, record, now), 0.0), out)
+    if record.gap >= 0:
+        _put(s, entity, layout.GAP, float(record.gap), out)
+    for a in range(N_AMOUNTS):
+        amount, usual = _amount(s, entity, a, numbers), record.usual[a]
+        if amount == amount and usual > 0:
+            if record.amount_tags[a] != s.tags[s.amounts[entity, a]]:
+                continue
+            _put(s, entity, layout.OVER_USUAL + a, amount / usual, out)
+            _put(s, entity, layout.LATELY_OVER_USUAL + a, float(record.lately[a]) / usual, out)
+    if record.other_time > -np.inf:
+        since = (now if s.has_time else count) - record.other_time
+        _put(s, entity, layout.SINCE_OTHER_LABEL, max(since, 0.0), out)
+    _describe_labels(s, entity, record, out)
+
+
+@inline
+def _describe_labels(s: Ledger, entity: int, record: Any, out: F64) -> None:
+    classes, n_heard = record.classes, s.base_n_heard
+    fast_total, slow_total, base_total = 0.0, 0.0, s.base_totals[entity, N_TALLIES]
+    for t in range(N_TALLIES):
+        n_heard = max(n_heard, classes[t] + 1)
+        fast_total += record.fast[t]
+        slow_total += record.slow[t]
+        base_total += s.base_totals[entity, t]
+    for c in range(N_TALLIES):
+        if not s.is_shown[min(n_heard, N_TALLIES), c]:
+            continue
+        fast, slow = 0.0, 0.0
+        for t in range(N_TALLIES):
+            if classes[t] == c:
+                fast, slow = record.fast[t], record.slow[t]
+        if fast_total > 0:
+            _put(s, entity, layout.FAST_SHARE + c, fast / fast_total, out)
+        prior = PRIOR_ROWS * (s.base_totals[entity, c] + 0.5) / (base_total + 1.0)
+        _put(s, entity, layout.SLOW_SHARE + c, (slow + prior) / (slow_total + PRIOR_ROWS), out)
+    if n_heard > N_TALLIES and record.label >= 0:
+        best, second = _likeliest(record, -1), _likeliest(record, _likeliest(record, -1))
+        _put(s, entity, layout.LAST_LABEL, float(record.label), out)
+        _put(s, entity, layout.LIKELIEST_LABEL, float(classes[best]), out)
+        share = record.slow[best] / (slow_total + PRIOR_ROWS)
+        _put(s, entity, layout.LIKELIEST_SHARE, share, out)
+        if record.slow[second] > 0:
+            _put(s, entity, layout.RUNNER_UP, float(classes[second]), out)
+
+
+@inline
+def _likeliest(record: Any, but: int) -> int:
+    best = -1
+    for t in range(N_TALLIES):
+        if t != but and (best < 0 or record.slow[t] > record.slow[best]):
+            best = t
+    return best
+
+
+@tight
+def count_event(s: Ledger, entity: int, record: Any, now: float, numbers: F64) -> None:
+    last = _last_time(s, record, now)
+    if last > -np.inf:
+        gap, mean = min(max(now - last, 0.0), LARGEST), record.gap
+        record.gap = gap if mean < 0 else mean + (gap - mean) / min(record.count, GAP_EVENTS)
+    record.time, record.count = max(now, last), min(record.count + 1, MOST_EVENTS)
+    for a in range(N_AMOUNTS):
+        amount = _amount(s, entity, a, numbers)
+        if amount != amount:
+            continue
+        tag = s.tags[s.amounts[entity, a]]
+        if record.amount_tags[a] != tag:
+            record.amount_tags[a], record.amount_counts[a] = tag, 0
+            record.usual[a] = record.lately[a] = 0.0
+        n, size = min(record.amount_counts[a] + 1, USUAL_EVENTS), _size(record, a, amount)
+        record.amount_counts[a] = n
+        record.usual[a] += (size - record.usual[a]) / n
+        record.lately[a] += (size - record.lately[a]) / min(n, LATELY_EVENTS)
+
+
+@tight
+def count_label(record: Any, event: int, time: float, label: int, replaced: int) -> None:
+    """Hear the label of the entity's event with this number, in place of `replaced` unless -1."""
+    newest = record.labelled
+    if event > newest:
+        fade(record, event - newest)
+        record.labelled, record.count = event, max(record.count, event + 1)
+        _follow_run(record, time, label)
+    elif event == newest:
+        _undo_run(record)
+        _follow_run(record, time, label)
+    elif label != record.label:
+        record.other_time = max(record.other_time, time)
+    elif replaced >= 0 and time == record.other_time:
+        record.other_time = -np.inf  # the one before it is not known
+    age = record.labelled - event
+    fast, slow = _faded(FAST_FADE, age), _faded(SLOW_FADE, age)
+    for t in range(N_TALLIES):
+        if replaced >= 0 and record.classes[t] == replaced:
+            record.fast[t] = max(record.fast[t] - fast, 0.0)
+            record.slow[t] = max(record.slow[t] - slow, 0.0)
+    add_tally(record, label, fast, slow)
+
+
+@inline
+def _faded(rate: float, events: int) -> float:
+    return 1.0 if events == 0 else rate if events == 1 else float(rate ** float(events))
+
+
+@inline
+def fade(record: Any, events: int) -> None:
+    fast, slow = _faded(FAST_FADE, events), _faded(SLOW_FADE, events)
+    for t in range(N_TALLIES):
+        # Dropping the least weights keeps the processor out of slow denormal arithmetic.
+        record.fast[t] = record.fast[t] * fast if record.fast[t] > 1e-9 else 0.0
+        record.slow[t] = record.slow[t] * slow if record.slow[t] > 1e-9 else 0.0
+
+
+@inline
+def add_tally(record: Any, label: int, fast: float, slow: float) -> None:
+    """A class without a tally takes that of the least likely."""
+    least = 0
+    for t in range(N_TALLIES):
+        if record.classes[t] == label:
+            record.fast[t] += fast
+            record.slow[t] += slow
+            return
+        if record.slow[t] < record.slow[least]:
+            least = t
+    record.classes[least], record.fast[least], record.slow[least] = label, fast, slow
+
+
+@inline
+def _follow_run(record: Any, time: float, label: int) -> None:
+    record.undo_label = record.label
+    if label == record.label:
+        record.undo_time = record.label_time
+    else:
+        record.undo_time, record.other_time = record.other_time, record.label_time
+    record.label, record.label_time = label, time
+
+
+@inline
+def _undo_run(record: Any) -> None:
+    if record.undo_label == record.label:
+        record.label_time = record.undo_time
+    else:
+        record.label_time, record.other_time = record.other_time, record.undo_time
+    record.label = record.undo_label
