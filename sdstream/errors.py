@@ -11,3 +11,9 @@ class LimitError(InputError):
 
 class ModelFileError(ValueError):
     """A model file is damaged, is from a newer release, or is no model file."""
+
+
+def expect(condition: object, what: str) -> None:
+    """Kernels check no bounds, so whatever they will rely on is checked while loading."""
+    if not condition:
+        raise ModelFileError(f"the model file is inconsistent: {what}")

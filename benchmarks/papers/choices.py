@@ -7,8 +7,8 @@ import numpy as np
 
 from benchmarks.pages import markdown_table
 from benchmarks.papers.common import accuracy, paragraphs, split
-from benchmarks.papers.problems import BAYES_PROBLEMS
 from sdstream import KleinbergClassifier, SequentialNNClassifier
+from tests.problems import BAYES_PROBLEMS
 
 KLEINBERG: list[dict[str, Any]] = [
     {},

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 import sdstream
 from benchmarks.pages import markdown_table
 from benchmarks.papers.common import paragraphs, shown, verdict
-from benchmarks.papers.problems import BAYES_PROBLEMS, Sample
+from tests.problems import BAYES_PROBLEMS, Sample
 
 RULES = (
     "sequential-nn",

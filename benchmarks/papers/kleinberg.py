@@ -12,8 +12,8 @@ from sklearn.neural_network import MLPClassifier
 
 from benchmarks.pages import markdown_table
 from benchmarks.papers.common import accuracy, best_time, paragraphs, shown, split, verdict
-from benchmarks.papers.problems import gaussians, picture
 from sdstream import KleinbergClassifier, SDClassifier
+from tests.problems import gaussians, picture
 
 # Rectangles: training and test accuracy.
 FIGURE_5 = {

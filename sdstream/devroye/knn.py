@@ -36,6 +36,8 @@ class KNNClassifier(EuclideanRule):
         Answer as if all classes were equally frequent.
     categorical
         Features whose numbers are only codes.
+    time
+        The column that holds each event's time, which is then no feature.
 
     Examples
     --------
@@ -58,6 +60,7 @@ class KNNClassifier(EuclideanRule):
         max_rows: int | None = MAX_ROWS,
         balanced: bool = False,
         categorical: Sequence[Name] = (),
+        time: Name | None = None,
     ) -> None:
         self.k = check_k(k)
         self.votes = _check_votes(votes)
@@ -65,7 +68,7 @@ class KNNClassifier(EuclideanRule):
         if self.k not in (None, self._k):
             raise InputError(f"k is {k}, but there are {self._k} votes")
         super().__init__(
-            (1.0,) if self._k else ROOT_FACTORS, scale, max_rows, balanced, categorical
+            (1.0,) if self._k else ROOT_FACTORS, scale, max_rows, balanced, categorical, time
         )
 
     def _elect(self, query: int, smoothing: float) -> None:

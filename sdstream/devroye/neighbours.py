@@ -14,7 +14,7 @@ from sdstream.devroye.scan import scan
 from sdstream.devroye.space import GROUP, Space, settle, tally
 from sdstream.estimator.settings import one_of, whole
 from sdstream.explain.explanation import Rule
-from sdstream.explain.wording import feature_name
+from sdstream.explain.values import feature_name
 from sdstream.inputs.batches import Floats
 from sdstream.inputs.rows import Label, Name, Row, read_row
 from sdstream.persistence.modelfile import expect, expect_array
@@ -48,8 +48,9 @@ class NeighbourRule(PointRule):
         max_rows: int | None,
         balanced: bool,
         categorical: Sequence[Name],
+        time: Name | None,
     ) -> None:
-        super().__init__(max_rows, balanced, categorical)
+        super().__init__(max_rows, balanced, categorical, time)
         self._space = Space(points=self._points, mismatch=MISMATCH)
         self._smoothings = smoothings
         self._smoothing = smoothings[0]
@@ -63,6 +64,10 @@ class NeighbourRule(PointRule):
     @abc.abstractmethod
     def _elect(self, query: int, smoothing: float) -> None:
         """From a query's distances, which must stay as they are, fill in the space's voters."""
+
+    @abc.abstractmethod
+    def _place_all(self) -> None:
+        """Find the place of every stored point."""
 
     def _measure(self, cells: Floats) -> None:
         self._locate(cells)
@@ -91,9 +96,9 @@ class NeighbourRule(PointRule):
         order = order[np.isin(points.classes[slots[order]], classes)][:top]
         return [
             Neighbour(
-                points.row_number(int(slots[i])),
+                int(points.numbers[slots[i]]),
                 self._decode(cells, texts),
-                self.classes[points.classes[slots[i]]],
+                self._labels[points.classes[slots[i]]],
                 float(distances[i]),
                 float(shares[i]),
             )
@@ -105,9 +110,9 @@ class NeighbourRule(PointRule):
         for voter in self._voters(top, [best, rival]):
             cells = [f"{feature_name(k)} = {self._value_text(k, v)}" for k, v in voter.x.items()]
             text = ", ".join(cells[:MOST_SHOWN] + ["…"] * (len(cells) > MOST_SHOWN))
-            vote = voter.share if voter.y == self.classes[best] else -voter.share
+            vote = voter.share if voter.y == self._labels[best] else -voter.share
             rules.append(
-                Rule(f"row {voter.row_number}: {text}", self.classes[best], {voter.y: 1.0}, vote)
+                Rule(f"row {voter.row_number}: {text}", self._labels[best], {voter.y: 1.0}, vote)
             )
         return rules, {}
 
@@ -152,6 +157,11 @@ class NeighbourRule(PointRule):
         self._space.clear(renamed, len(self._columns.slots))
         self._class_rows += [0] * (n_classes - len(self._class_rows))
 
+    def _renew(self) -> None:
+        self._space = Space(points=self._points, mismatch=MISMATCH)
+        super()._renew()
+        self._place_all()
+
     def _state(self) -> dict[str, Any]:
         return super()._state() | {"losses": self._losses, "class_rows": self._class_rows}
 
@@ -177,8 +187,9 @@ class EuclideanRule(NeighbourRule):
         max_rows: int | None,
         balanced: bool,
         categorical: Sequence[Name],
+        time: Name | None,
     ) -> None:
-        super().__init__(smoothings, max_rows, balanced, categorical)
+        super().__init__(smoothings, max_rows, balanced, categorical, time)
         self.scale = one_of("scale", scale, (True, False))
         self._scale = Scale(is_identity=int(not scale))
 
@@ -200,5 +211,12 @@ class EuclideanRule(NeighbourRule):
     def _restore(self, state: dict[str, Any]) -> None:
         super()._restore(state)
         self._scale.restore(state["scale"])
+        self._place_all()
+
+    def _renew(self) -> None:
+        self._scale = Scale(is_identity=int(not self.scale))
+        super()._renew()
+
+    def _place_all(self) -> None:
         place_all(self._space.address, self._scale.address)
         self._space.recount()

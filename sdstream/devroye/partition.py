@@ -11,7 +11,7 @@ from sdstream.devroye.points import UNLIMITED
 from sdstream.devroye.rule import MAX_ROWS, PointRule
 from sdstream.estimator.settings import whole
 from sdstream.explain.explanation import Rule
-from sdstream.explain.wording import feature_name
+from sdstream.explain.values import feature_name
 from sdstream.inputs.batches import Floats
 from sdstream.inputs.rows import Name
 from sdstream.native.state import enlarged
@@ -28,7 +28,7 @@ class PartitionClassifier(PointRule):
     ----------
     min_rows
         The fewest rows in a box. By default, the fourth root of n.
-    max_rows, balanced, categorical
+    max_rows, balanced, categorical, time
         As for `KNNClassifier`.
 
     Examples
@@ -47,8 +47,9 @@ class PartitionClassifier(PointRule):
         max_rows: int | None = MAX_ROWS,
         balanced: bool = False,
         categorical: Sequence[Name] = (),
+        time: Name | None = None,
     ) -> None:
-        super().__init__(max_rows, balanced, categorical)
+        super().__init__(max_rows, balanced, categorical, time)
         self.min_rows = None if min_rows is None else whole("min_rows", min_rows, 1, UNLIMITED)
         self._boxes = Boxes()
 
@@ -78,9 +79,9 @@ class PartitionClassifier(PointRule):
             tests.setdefault((column, like), f"{feature_name(self.features[column])} {test}")
             box = int(outer)
         text = " and ".join(reversed(tests.values())) or "any row"
-        by_class = dict(zip(self.classes, counts.tolist(), strict=True))
+        by_class = dict(zip(self._labels, counts.tolist(), strict=True))
         vote = self._lead(counts / counts.sum(), best, rival)
-        return [Rule(text, self.classes[best], by_class, vote)][:top], {}
+        return [Rule(text, self._labels[best], by_class, vote)][:top], {}
 
     def _test(self, column: int, cut: float, is_first: bool) -> str:
         name, cells = self.features[column], np.full(self._columns.width, np.nan)

@@ -28,7 +28,7 @@ class KernelClassifier(EuclideanRule):
     bandwidth
         The factor in h. A scaled column spans about 1. By default the model chooses among six
         values by trial on the stream; with `scale=False`, give one in the units of your data.
-    scale, max_rows, balanced, categorical
+    scale, max_rows, balanced, categorical, time
         As for `KNNClassifier`.
 
     Examples
@@ -48,10 +48,11 @@ class KernelClassifier(EuclideanRule):
         max_rows: int | None = MAX_ROWS,
         balanced: bool = False,
         categorical: Sequence[Name] = (),
+        time: Name | None = None,
     ) -> None:
         self.bandwidth = None if bandwidth is None else real("bandwidth", bandwidth, 1e-12, 1e12)
         smoothings = (self.bandwidth,) if self.bandwidth else BANDWIDTHS
-        super().__init__(smoothings, scale, max_rows, balanced, categorical)
+        super().__init__(smoothings, scale, max_rows, balanced, categorical, time)
 
     def _elect(self, query: int, smoothing: float) -> None:
         h = smoothing * self._points.held ** (-1 / (self._space.n_features + 4))

@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sdstream.estimator.settings import whole
 from sdstream.estimator.weights import CAP, FLOOR
 from sdstream.inputs.batches import Floats
-from sdstream.inputs.cells import are_categories
+from sdstream.inputs.cells import are_present
 from sdstream.native.bits import is_category
 from sdstream.native.jit import inline, kernel
-from sdstream.native.state import F64, I32, F64x3, State, enlarged, opened
+from sdstream.native.state import F64, I32, I64, F64x3, State, enlarged, opened
 from sdstream.persistence.modelfile import expect, expect_array
 
 TILE = 64
@@ -19,12 +20,14 @@ GOLDEN = (5**0.5 - 1) / 2  # as a stride, it cannot fall in step with a stream's
 
 
 class Points(State):
-    """Row number `i` of the stream is in slot `i % limit`, so a full store drops its oldest."""
+    """The `i`th row seen is in slot `i % limit`, so a full store drops its oldest."""
 
     cells: F64x3  # (tile, column, lane); every missing cell has the same bits
     classes: I32
     weights: F64
-    seen: int
+    numbers: I64  # each row's place among those learned
+    learned: int
+    seen: int  # the rows learned, or since an erasure those that it left and the later ones
     limit: int
 
     @property
@@ -41,13 +44,29 @@ class Points(State):
         self.cells = enlarged(self.cells, (tiles, width, TILE), np.nan)
         self.classes = enlarged(self.classes, (tiles * TILE,))
         self.weights = enlarged(self.weights, (tiles * TILE,))
+        self.numbers = enlarged(self.numbers, (tiles * TILE,))
 
     def rows(self, slots: NDArray[np.integer]) -> Floats:
         return self.cells[slots // TILE, :, slots % TILE]
 
-    def row_number(self, slot: int) -> int:
-        """Which of the learned rows is in this slot, counting from 0."""
-        return self.seen - 1 - (self.seen - 1 - slot) % self.limit
+    def holding(self, row: Floats) -> NDArray[np.bool_]:
+        """Which slots hold this very row."""
+        bits = np.where(are_present(row), row, np.nan).view(np.int64)
+        return np.asarray(
+            (self.cells.view(np.int64) == bits[:, None]).all(axis=1).ravel()[: self.held]
+        )
+
+    def remove(self, is_removed: NDArray[np.bool_]) -> None:
+        """Close the ranks of the other slots' rows. A rule needs one, so a blank row may stay."""
+        slots = np.flatnonzero(~is_removed)
+        slots = slots[np.argsort(self.numbers[slots])]
+        cells = self.rows(slots)
+        if not len(slots):
+            slots, cells = np.zeros(1, np.intp), np.full((1, cells.shape[1]), np.nan)
+        for column in self.classes, self.weights, self.numbers:
+            column[: len(slots)] = column[slots]
+        self.cells.fill(np.nan)
+        self.fill(cells)
 
     def state(self) -> dict[str, Any]:
         held = self.held
@@ -55,9 +74,12 @@ class Points(State):
             "cells": self.rows(np.arange(held)),
             "classes": self.classes[:held],
             "weights": self.weights[:held],
+            "numbers": self.numbers[:held],
+            "seen": self.seen,
         }
 
-    def restore(self, state: dict[str, Any], seen: int, width: int, n_classes: int) -> None:
+    def restore(self, state: dict[str, Any], learned: int, width: int, n_classes: int) -> None:
+        seen = whole("the rows seen", state["seen"], 1, learned)
         held = min(seen, self.limit)
         cells = expect_array(state["cells"], np.float64, (held, width), "the stored rows")
         classes = expect_array(state["classes"], np.int32, (held,), "the rows' classes")
@@ -66,13 +88,14 @@ class Points(State):
         expect(FLOOR <= weights.min() <= weights.max() <= CAP, "the rows' weights")
         self.fill(cells)
         self.classes[:held], self.weights[:held], self.seen = classes, weights, seen
+        self.numbers[:held] = expect_array(state["numbers"], np.int64, (held,), "the rows' numbers")
+        self.learned = learned
 
     def fill(self, cells: Floats) -> None:
         """Put these rows in the first slots."""
         self.resize(cells.shape[1], len(cells))
         slots = np.arange(len(cells))
-        missing = np.isnan(cells) & ~are_categories(cells)
-        self.cells[slots // TILE, :, slots % TILE] = np.where(missing, np.nan, cells)
+        self.cells[slots // TILE, :, slots % TILE] = np.where(are_present(cells), cells, np.nan)
         self.seen = len(cells)
 
 
@@ -106,4 +129,6 @@ def put(address: int, row: Floats, number: int, weight: float) -> None:
         cells[slot // TILE, column, slot % TILE] = tidy(row[0, column])
     points.classes[slot] = number
     points.weights[slot] = weight
+    points.numbers[slot] = points.learned
+    points.learned += 1
     points.seen += 1

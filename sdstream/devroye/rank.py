@@ -30,7 +30,7 @@ class RankKNNClassifier(NeighbourRule):
 
     Parameters
     ----------
-    k, max_rows, balanced, categorical
+    k, max_rows, balanced, categorical, time
         As for `KNNClassifier`.
 
     Examples
@@ -50,9 +50,10 @@ class RankKNNClassifier(NeighbourRule):
         max_rows: int | None = MAX_ROWS,
         balanced: bool = False,
         categorical: Sequence[Name] = (),
+        time: Name | None = None,
     ) -> None:
         self.k = check_k(k)
-        super().__init__((1.0,) if self.k else ROOT_FACTORS, max_rows, balanced, categorical)
+        super().__init__((1.0,) if self.k else ROOT_FACTORS, max_rows, balanced, categorical, time)
         self._squares = np.zeros((GROUP, 0), np.float32)
 
     def _locate(self, cells: Floats) -> None:
@@ -88,6 +89,13 @@ class RankKNNClassifier(NeighbourRule):
 
     def _restore(self, state: dict[str, Any]) -> None:
         super()._restore(state)
+        self._place_all()
+
+    def _renew(self) -> None:
+        self._squares = np.zeros((GROUP, 0), np.float32)
+        super()._renew()
+
+    def _place_all(self) -> None:
         space, unscaled = self._space, Scale(is_identity=1)
         place_all(space.address, unscaled.address)  # for the categories
         for column in range(space.n_features):

@@ -21,7 +21,7 @@ class RecursiveKernelClassifier(KernelClassifier):
 
     Parameters
     ----------
-    bandwidth, scale, max_rows, balanced, categorical
+    bandwidth, scale, max_rows, balanced, categorical, time
         As for `KernelClassifier`.
 
     Examples
@@ -57,6 +57,10 @@ class RecursiveKernelClassifier(KernelClassifier):
     def _reshape(self, width: int, n_classes: int, renamed: list[int]) -> None:
         super()._reshape(width, n_classes, renamed)
         self._shape(0, self._points.held)
+
+    def _renew(self) -> None:
+        self._shapes.fill(0)
+        super()._renew()
 
     def _restore(self, state: dict[str, Any]) -> None:
         super()._restore(state)

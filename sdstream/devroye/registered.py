@@ -37,7 +37,7 @@ class RegisteredNNClassifier(SequentialNNClassifier):
         is 2.
     max_rows
         The length of the window.
-    block_growth, weight_growth, scale, balanced, categorical
+    block_growth, weight_growth, scale, balanced, categorical, time
         As for `SequentialNNClassifier`.
 
     Examples
@@ -60,9 +60,10 @@ class RegisteredNNClassifier(SequentialNNClassifier):
         max_rows: int | None = 2_048,
         balanced: bool = False,
         categorical: Sequence[Name] = (),
+        time: Name | None = None,
     ) -> None:
         super().__init__(
-            block_length, block_growth, weight_growth, scale, max_rows, balanced, categorical
+            block_length, block_growth, weight_growth, scale, max_rows, balanced, categorical, time
         )
         rows = _read_queries(queries)
         # As pairs, because a model file's maps have only text for keys.
@@ -133,6 +134,10 @@ class RegisteredNNClassifier(SequentialNNClassifier):
         self._asked.n_features = self._space.n_features
         place_all(self._asked.address, self._scale.address)
         self._asked.recount()
+
+    def _renew(self) -> None:
+        self._asked = Space(points=Points(limit=UNLIMITED), mismatch=MISMATCH)
+        super()._renew()
 
     def _state(self) -> dict[str, Any]:
         return super()._state() | {

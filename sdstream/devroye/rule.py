@@ -7,25 +7,41 @@ from typing import Any
 import numpy as np
 
 from sdstream.devroye.points import TILE, UNLIMITED, Points, put
-from sdstream.estimator.base import Classes
+from sdstream.estimator.answers import Schedule
+from sdstream.estimator.base import NO_CLASSES, Classes
 from sdstream.estimator.explaining import Explaining
 from sdstream.estimator.settings import whole
-from sdstream.explain.explanation import shown
-from sdstream.explain.wording import number_text
+from sdstream.explain.values import number_text, shown
 from sdstream.inputs.batches import Floats
-from sdstream.inputs.cells import are_categories
+from sdstream.inputs.cells import are_among, are_categories
+from sdstream.inputs.examples import Examples
 from sdstream.inputs.rows import Name, Row
+from sdstream.persistence.migrations import Saved
 from sdstream.persistence.modelfile import expect
 
 MAX_ROWS = 20_000
 REVIEW_SHARE = 8  # a review is due when one row in this many is new
 
 
+def _number_the_rows(state: Saved) -> Saved:
+    """Until rows could be erased, a row's number followed from its slot."""
+    if state["model"] is None:
+        return state
+    points, seen = state["model"]["points"], state["rows_learned"]
+    slots = np.arange(len(points["classes"]))
+    points = points | {"seen": seen, "numbers": seen - 1 - (seen - 1 - slots) % len(slots)}
+    return state | {"model": state["model"] | {"points": points}}
+
+
 class PointRule(Explaining):
     """A rule that answers from the newest `max_rows` rows."""
 
-    def __init__(self, max_rows: int | None, balanced: bool, categorical: Sequence[Name]) -> None:
-        super().__init__(balanced, categorical)
+    migrations = (_number_the_rows,)
+
+    def __init__(
+        self, max_rows: int | None, balanced: bool, categorical: Sequence[Name], time: Name | None
+    ) -> None:
+        super().__init__(balanced, categorical, time)
         self.max_rows = None if max_rows is None else whole("max_rows", max_rows, 1, UNLIMITED)
         self._points = Points(limit=self.max_rows or UNLIMITED)
         self._next_review = 1
@@ -43,6 +59,40 @@ class PointRule(Explaining):
     def _reshape(self, width: int, n_classes: int, renamed: list[int]) -> None:
         self._resize(TILE)
         self._points.cells[:, renamed] = np.nan
+
+    def _renew(self) -> None:
+        """Derive everything anew, now that the store has lost rows or columns."""
+        self._reshape(self._columns.width, len(self.classes), [])
+        self._review()
+
+    def _keep_columns(self, kept: Classes) -> None:
+        self._points.cells = self._points.cells.take(kept, axis=1)
+        self._renew()
+
+    def _erase(self, slot: int, cells: Floats) -> None:
+        points = self._points
+        if (is_erased := are_among(points.cells[:, slot].ravel()[: points.held], cells)).any():
+            points.remove(is_erased)
+            self._next_review = points.seen + 1
+            self._renew()
+
+    def _learn_examples(
+        self,
+        examples: Examples,
+        cells: Floats,
+        classes: Classes,
+        weights: Floats,
+        out: Floats,
+        schedule: Schedule | None,
+    ) -> None:
+        """A corrected row that is still stored takes its new class before it is learned again."""
+        points, start = self._points, 0
+        wrong = NO_CLASSES if examples.replaced is None else self._class_numbers(examples.replaced)
+        for i in np.flatnonzero(wrong >= 0).tolist():
+            self._learn(cells[start:i], classes[start:i], weights[start:i], out[start:i])
+            is_wrong = points.holding(cells[i]) & (points.classes[: points.held] == wrong[i])
+            points.classes[np.flatnonzero(is_wrong)[:1]], start = classes[i], i
+        self._learn(cells[start:], classes[start:], weights[start:], out[start:])
 
     def _learn(self, cells: Floats, classes: Classes, weights: Floats, out: Floats) -> None:
         for i, (number, weight) in enumerate(zip(classes.tolist(), weights.tolist(), strict=True)):

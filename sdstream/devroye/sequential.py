@@ -36,7 +36,7 @@ class SequentialNNClassifier(EuclideanRule):
         How fast blocks lengthen. At 0 they are all alike.
     weight_growth
         How much more a later block counts. At 0 all count the same.
-    scale, max_rows, balanced, categorical
+    scale, max_rows, balanced, categorical, time
         As for `KNNClassifier`.
 
     Examples
@@ -58,6 +58,7 @@ class SequentialNNClassifier(EuclideanRule):
         max_rows: int | None = MAX_ROWS,
         balanced: bool = False,
         categorical: Sequence[Name] = (),
+        time: Name | None = None,
     ) -> None:
         self.block_length = (
             None if block_length is None else real("block_length", block_length, 1e-3, 1e9)
@@ -65,7 +66,7 @@ class SequentialNNClassifier(EuclideanRule):
         self.block_growth = real("block_growth", block_growth, 0, 4)
         self.weight_growth = real("weight_growth", weight_growth, -1, 4)
         smoothings = (self.block_length,) if self.block_length else BLOCK_LENGTHS
-        super().__init__(smoothings, scale, max_rows, balanced, categorical)
+        super().__init__(smoothings, scale, max_rows, balanced, categorical, time)
         self._blocks: dict[float, F64x2] = {}
 
     def _block(self, block_length: float, j: Any) -> tuple[Any, Any]:

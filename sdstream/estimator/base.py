@@ -1,24 +1,36 @@
 """The base class of every estimator: labels, weights, locking, batches and the model file."""
 
 import abc
+import inspect
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+from operator import itemgetter
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from river import base
 
-from sdstream.errors import InputError
+from sdstream.errors import InputError, expect
+from sdstream.estimator.answers import Answers as Answers
+from sdstream.estimator.answers import Schedule as Schedule
+from sdstream.estimator.kinds import KINDS, loads
 from sdstream.estimator.locking import Broken, model_lock, signals_held
+from sdstream.estimator.settings import whole
 from sdstream.estimator.weights import Weights, balance
+from sdstream.explain.explanation import heaviest
+from sdstream.explain.notebook import model_html
+from sdstream.inputs.admission import NEVER
 from sdstream.inputs.batches import Batch, Coded, Floats, Table, read_batch
+from sdstream.inputs.cells import are_present
 from sdstream.inputs.columns import Columns
-from sdstream.inputs.examples import Examples, Votes, read_examples
+from sdstream.inputs.erasure import Erasure
+from sdstream.inputs.examples import Examples, read_examples
 from sdstream.inputs.frames import labels_like, probabilities_like
 from sdstream.inputs.rows import (
+    MAX_FEATURES,
     Label,
     Name,
     Row,
@@ -27,8 +39,10 @@ from sdstream.inputs.rows import (
     read_name,
     read_row,
     read_weight,
+    sorted_labels,
 )
 from sdstream.persistence import modelfile
+from sdstream.persistence.migrations import Saved, Step, migrated, newest
 
 Classes: TypeAlias = NDArray[np.int32]
 
@@ -36,29 +50,6 @@ CHUNK_CELLS = 1 << 17  # a batch is encoded in parts that stay in the processor'
 
 _PLAIN_LABELS = (bool, int, str)
 NO_CLASSES, NO_WEIGHTS, _NO_ROWS = np.empty(0, np.int32), np.empty(0), np.empty((0, 0))
-
-
-class Answers(NamedTuple):
-    """What a model says of some rows. The parts that were not asked for are None."""
-
-    proba: Floats
-    votes: Votes | None = None  # to be handed back as `Examples.votes`
-    shares: Floats | None = None  # each feature's share of the answer's lead over its rival
-
-    def rows(self, rows: slice) -> "Answers":
-        return Answers(
-            self.proba[rows],
-            None if self.votes is None else self.votes[rows],
-            None if self.shares is None else self.shares[rows],
-        )
-
-
-class Schedule(NamedTuple):
-    """Rows to answer in the course of learning others."""
-
-    batch: Batch
-    arrived: NDArray[np.int64]  # for each, how many of the others are learned before it
-    answers: Answers
 
 
 class Estimator(base.Classifier):
@@ -72,21 +63,32 @@ class Estimator(base.Classifier):
     n_served: ClassVar[int] = 0  # numbers in a row of `Answers.votes`
     has_shares: ClassVar[bool] = False
     keeps_schedules: ClassVar[bool] = False  # whether `_learn_examples` may be given one
+    reads_time: ClassVar[bool] = False  # whether the `time` column is a feature too
+    migrations: ClassVar[tuple[Step, ...]] = ()  # see `persistence.migrations`
+    history: Any = None  # of entities, in the kinds that keep one
 
-    def __init__(self, balanced: bool = False, categorical: Sequence[Name] = ()) -> None:
+    def __init__(
+        self, balanced: bool = False, categorical: Sequence[Name] = (), time: Name | None = None
+    ) -> None:
         if not isinstance(balanced, bool):
             raise InputError(f"balanced must be true or false, not {balanced!r}")
         if not isinstance(categorical, list | tuple):
             raise InputError(f"categorical must be a list of feature names, not {categorical!r}")
         self.balanced = balanced
         self.categorical = list(map(read_name, categorical))  # river cannot clone an empty tuple
-        self.classes: list[Label] = []
+        self.time = None if time is None else read_name(time)
+        self.classes: list[Label] = []  # sorted
+        # Inside, classes are numbered in their order of arrival.
+        self._labels: list[Label] = []
+        self._numbers: dict[Label, int] = {}
+        self._order: list[int] = []  # the number of each of `classes`
+        self._sort: Any = None  # picks in that order, unless it is the order of arrival
         self.rows_learned = 0
         self._corrections = 0  # rows that were learned again, with another label
         self._reads_text = False  # whether a single row must be shown to `_read_text`
-        self._numbers: dict[Label, int] = {}
         self._totals = np.zeros(0)  # weight per class, kept only when balanced
-        self._columns = Columns(self.categorical)
+        ignored = () if self.time is None or self.reads_time else [self.time]
+        self._columns = Columns(self.categorical, ignored)
         self._weights = Weights()
         self._lock = model_lock()
 
@@ -94,11 +96,18 @@ class Estimator(base.Classifier):
 
     @abc.abstractmethod
     def _reshape(self, width: int, n_classes: int, renamed: list[int]) -> None:
-        """Make room for this many columns and classes; neither ever shrinks.
+        """Make room for this many columns and classes, which are no fewer than before.
 
-        The columns in `renamed` now hold a new feature, which earlier rows lack. The first call
-        comes before any other method is used.
+        The columns in `renamed` now hold a new feature, which earlier rows lack. A feature's first
+        date brings a call too. The first call comes before any other method is used.
         """
+
+    def _keep_columns(self, kept: NDArray[np.int32]) -> None:
+        """Drop all columns but these, which keep their order."""
+
+    def _erase(self, slot: int, cells: Floats) -> None:
+        """Forget the remembered rows that hold one of these cells in this column."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def _learn(self, cells: Floats, classes: Classes, weights: Floats, out: Floats) -> None:
@@ -118,7 +127,10 @@ class Estimator(base.Classifier):
 
     @abc.abstractmethod
     def _held_cells(self) -> Iterable[Floats]:
-        """Arrays that hold every category whose text the model may still have to show."""
+        """Arrays that hold every category whose text the model may still have to show.
+
+        The first is its remembered rows.
+        """
 
     def _learn_examples(
         self,
@@ -179,7 +191,9 @@ class Estimator(base.Classifier):
         with self._lock:
             number = self._numbers.get(y if type(y) in _PLAIN_LABELS else read_label(y))
             columns = self._columns
-            if number is None or columns.is_crowded or not columns.fill_quickly(x):
+            admission = columns.admission
+            is_due = self.rows_learned + self._corrections >= admission.next_review
+            if number is None or is_due or not columns.fill_quickly(x):
                 row, label = read_row(x), read_label(y)
                 if number is None:
                     self.check_labels([label])
@@ -189,6 +203,8 @@ class Estimator(base.Classifier):
                 columns.fill_row(row, remember=True)
             elif not w:
                 return
+            if admission.next_review != NEVER:
+                admission.count_uses(columns.row)
             if w != 1.0 or self._weights.history is not None:
                 w = self._weights.relative(np.array([w]), 1, self._rows_seen).item()
             if self._reads_text:
@@ -202,15 +218,21 @@ class Estimator(base.Classifier):
     def predict_proba_one(self, x: Any, **kwargs: Any) -> dict[Any, float]:
         """The probability of every class seen so far."""
         with self._lock:
-            return dict(zip(self.classes, self._answer(x), strict=True))
+            proba = self._answer(x)
+            return dict(zip(self.classes, self._sort(proba) if self._sort else proba, strict=True))
 
     def predict_one(self, x: Any, **kwargs: Any) -> Any:
         """The likeliest class, or None before anything is learned."""
         with self._lock:
-            proba = self._answer(x)
+            proba = self._sort(self._answer(x)) if self._sort else self._answer(x)
             return self.classes[proba.index(max(proba))] if proba else None
 
+    def reasons_one(self, x: Any, top: int = 5) -> dict[Name, float]:
+        """The `top` features that weigh most in the answer for `x`, with their signed shares."""
+        return self.reasons_many([read_row(x)], top)[0]
+
     def _answer(self, x: Any) -> list[float]:
+        """The probabilities by class number."""
         if not self._columns.fill_quickly(x):
             self._columns.fill_row(read_row(x))
         if not self.classes:
@@ -226,22 +248,61 @@ class Estimator(base.Classifier):
     def check_labels(self, values: Sequence[Label], pending: Iterable[Label] = ()) -> None:
         """Refuse labels that could not be learned after the `pending` ones."""
         if any(value not in self._numbers for value in values):
-            check_classes([*self.classes, *pending, *values])
+            check_classes([*self._labels, *pending, *values])
+
+    def check_columns(self, batch: Batch) -> None:
+        """Refuse a frame or an array whose columns are not the model's."""
+        with self._lock:
+            self._columns.check(batch)
 
     def _meet(self, row: Row, label: Label) -> int:
         """Register what is new in a labelled row, and return its class's number."""
         columns, is_new = self._columns, label not in self._numbers
         columns.prune_words(self._held_cells)
-        seats = columns.count(row, self._rows_seen)
-        if is_new or seats:
+        if self._rows_seen >= columns.admission.next_review:
             with self._changing():
+                self._drop(columns.admission.idle(columns.slots))
+                if swapped := columns.admission.review(columns.names, self._rows_seen):
+                    columns.assign(swapped)
+                    self._reshape(columns.width, len(self.classes), list(swapped.values()))
+        if is_new or not columns.is_familiar(row):
+            with self._changing():
+                if admitted := columns.admit(row, self._rows_seen):
+                    columns.assign(admitted)
+                columns.dates |= (dated := columns.first_dates(row))
                 if is_new:
-                    self._numbers[label] = len(self.classes)
-                    self.classes = [*self.classes, label]  # earlier answers keep their own list
+                    self._number_classes([*self._labels, label])
                     self._totals = np.append(self._totals, 0.0)
-                columns.seat(seats)
-                self._reshape(columns.width, len(self.classes), list(seats.values()))
+                if is_new or admitted or dated:
+                    self._reshape(columns.width, len(self.classes), list(admitted.values()))
         return self._numbers[label]
+
+    def _number_classes(self, labels: list[Label]) -> None:
+        self._labels, self.classes = labels, sorted_labels(labels)  # answers keep their own list
+        self._numbers = dict(zip(labels, range(len(labels)), strict=True))
+        self._order = list(map(self._numbers.__getitem__, self.classes))
+        self._sort = None if self.classes == labels else itemgetter(*self._order)
+
+    def _drop(self, features: list[Name]) -> None:
+        if features and type(self)._keep_columns is not Estimator._keep_columns:
+            self._keep_columns(np.array(self._columns.drop(features), np.int32))
+
+    def erase(self, feature: Name, values: Any) -> None:
+        """Forget the remembered rows in which `feature` has one of these values, and their text.
+
+        What those rows added to counts and weights remains.
+        """
+        erasure, columns = Erasure(feature, values), self._columns
+        with self._lock, self._changing():
+            if self.history is not None:
+                self.history.erase(erasure.feature, erasure.values)
+            cells = columns.cells_of(erasure.feature, erasure.values)
+            if len(cells := cells[are_present(cells)]):
+                self._erase(columns.slots[erasure.feature], cells)
+            for tag in (tags := sorted(erasure.tags & columns.slots.keys())):
+                self._erase(columns.slots[tag], columns.cells_of(tag, [1.0]))
+            self._drop(list(tags))
+            columns.erase(erasure, next(iter(self._held_cells())) if self.classes else _NO_ROWS)
 
     @property
     def _multiclass(self) -> bool:
@@ -251,11 +312,19 @@ class Estimator(base.Classifier):
         """How many rows can be learned now without waiting for background work."""
         return 1 << 30
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The arguments that would make a new model like this one."""
+        return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
+
+    def _repr_html_(self) -> str:
+        return model_html(type(self).__name__, self.describe())
+
     def describe(self) -> dict[str, Any]:
         """The model's kind, settings and size, as plain data."""
         return {
             "kind": self.kind,
-            "settings": self._get_params(),
+            "settings": self.settings,
             "rows_learned": self.rows_learned,
             "classes": list(self.classes),
             "features": len(self._columns.slots),
@@ -274,18 +343,22 @@ class Estimator(base.Classifier):
         model.learn_one(rows[0], 3)
         model.predict_one(rows[0])
         model.predict_many(rows)
-        cls.from_state(modelfile.unpack(model.to_bytes()))
+        model.answer_batch(read_batch(rows), votes=True, reasons=True)
+        loads(model.to_bytes(), cls)
 
     # Many rows
 
     def learn_many(self, X: Any, y: Any, w: Any = None) -> None:
         """Learn a dataframe, 2-D array or list of rows, exactly as `learn_one` would in turn."""
-        self.learn_examples(read_examples(X, y, w))
+        examples = read_examples(X, y, w)
+        self.check_columns(examples.batch)
+        self.learn_examples(examples)
 
     def predict_then_learn_many(self, X: Any, y: Any, w: Any = None) -> Any:
         """Learn the rows, and return each one's label as predicted just before learning it."""
         examples = read_examples(X, y, w)
         with self._lock:
+            self.check_columns(examples.batch)
             proba = self.learn_examples(examples, predict=True)
             return labels_like(X, self.classes, proba)
 
@@ -299,6 +372,18 @@ class Estimator(base.Classifier):
         with self._lock:
             return labels_like(X, self.classes, self.predict_batch(read_batch(X)))
 
+    def reasons_many(self, X: Any, top: int = 5) -> list[dict[Name, float]]:
+        """`reasons_one` for each row."""
+        if not self.has_shares:
+            raise InputError(f"a model of kind {self.kind} gives no reasons; use explain_one")
+        batch, top = read_batch(X), whole("top", top, 0, MAX_FEATURES)
+        with self._lock:
+            self.check_columns(batch)
+            step = self._chunk_rows()  # the shares of all rows at once could fill the memory
+            parts = (batch[start : start + step] for start in range(0, len(batch), step))
+            shares = (self.answer_batch(part, reasons=True).shares for part in parts)
+            return [found for part in shares for found in heaviest(self.features, part, top)]
+
     def predict_batch(self, batch: Batch) -> Floats:
         """`predict_proba_many` for rows that are already read."""
         return self.answer_batch(batch).proba
@@ -306,28 +391,38 @@ class Estimator(base.Classifier):
     def answer_batch(self, batch: Batch, votes: bool = False, reasons: bool = False) -> Answers:
         """The rows' probabilities, and if asked their served votes and their features' shares."""
         with self._lock:
-            n = len(batch)
-            answers = Answers(
-                np.empty((n, len(self.classes))),
-                np.full((n, self.n_served), np.nan, np.float32) if votes else None,
-                np.zeros((n, len(self._columns.slots))) if reasons and self.has_shares else None,
-            )
-            if self.classes:
-                step = self._chunk_rows()
-                for start in range(0, n, step):
-                    rows = slice(start, start + step)
-                    part = batch if n <= step else batch[rows]
-                    self._answer_rows(part, self._encode(part), answers.rows(rows))
-                if self.balanced:
-                    balance(answers.proba, self._totals, NO_CLASSES, NO_WEIGHTS)
-            return answers
+            self._columns.check(batch)
+            answers = self._answer_all(batch, votes, reasons)
+            return answers._replace(proba=self._sorted(answers.proba)) if self._sort else answers
+
+    def _answer_all(self, batch: Batch, votes: bool = False, reasons: bool = False) -> Answers:
+        """By class number."""
+        n = len(batch)
+        answers = Answers(
+            np.empty((n, len(self.classes))),
+            np.full((n, self.n_served), np.nan, np.float32) if votes else None,
+            np.zeros((n, len(self._columns.slots))) if reasons and self.has_shares else None,
+        )
+        if self.classes:
+            step = self._chunk_rows()
+            for start in range(0, n, step):
+                rows = slice(start, start + step)
+                part = batch if n <= step else batch[rows]
+                self._answer_rows(part, self._encode(part), answers.rows(rows))
+            if self.balanced:
+                balance(answers.proba, self._totals, NO_CLASSES, NO_WEIGHTS)
+        return answers
+
+    def _sorted(self, by_number: Floats) -> Floats:
+        """The columns in the order of `classes`."""
+        return by_number.take(self._order, 1) if self._sort else by_number[:, : len(self.classes)]
 
     def _predict_cells(self, cells: Floats) -> Floats:
         out = np.empty((len(cells), len(self.classes)))
         self._predict(cells, out)
         if self.balanced:
             balance(out, self._totals, NO_CLASSES, NO_WEIGHTS)
-        return out
+        return self._sorted(out)
 
     def learn_batch(
         self,
@@ -352,12 +447,13 @@ class Estimator(base.Classifier):
                 examples = replace(examples, votes=None)  # another kind of model served the rows
             most = len(self._numbers.keys() | labels.values)
             out = np.zeros((n if predict else 0, most))
+            self._columns.note_width(examples.batch)
             start = 0
             while start < n:
                 rows = slice(start, start + self._chunk_rows())
                 with self._changing():
                     start += self._learn_run(examples[rows], out[rows])
-            return out[:, : len(self.classes)]
+            return self._sorted(out)
 
     def replay_examples(self, examples: Examples, arrived: NDArray[np.int64]) -> Floats:
         """Answer the last `len(arrived)` rows, and learn each row when its label arrives.
@@ -386,7 +482,7 @@ class Estimator(base.Classifier):
                         self._learn_known(told, classes, _NO_ROWS, schedule)
                     learned += len(classes)
                 elif len(due):
-                    answers = Estimator.answer_batch(self, due.batch, votes=True)
+                    answers = self._answer_all(due.batch, votes=True)
                     if due.votes is not None:
                         due.votes[:] = answers.votes
                 else:
@@ -395,7 +491,7 @@ class Estimator(base.Classifier):
                     continue
                 out[answered:end, : answers.proba.shape[1]] = answers.proba
                 answered = end
-            return out[:, : len(self.classes)]
+            return self._sorted(out)
 
     def _learn_run(self, examples: Examples, out: Floats) -> int:
         """Learn leading rows, up to one that may change the model's shape. Returns how many."""
@@ -403,7 +499,7 @@ class Estimator(base.Classifier):
         if weights is not None and not weights[0]:
             n = int((weights > 0).argmax()) or len(batch)
             unlearned = batch[: min(n, len(out))]
-            out[:n, : len(self.classes)] = Estimator.answer_batch(self, unlearned).proba
+            out[:n, : len(self.classes)] = self._answer_all(unlearned).proba
             return n
         if n := len(classes := self._known_classes(examples)):
             self._learn_known(examples if n == len(batch) else examples[:n], classes, out[:n])
@@ -412,7 +508,7 @@ class Estimator(base.Classifier):
         while n < len(batch) and (weights is None or weights[n]):
             row = batch.row(n) if isinstance(batch, Table) else batch[n]
             label = labels.values[labels.codes[n]]
-            if label in self._numbers and self._columns.is_familiar(row):
+            if label in self._numbers and self._count_familiar([row]):
                 break
             if len(out):
                 out[n, : len(self.classes)] = Estimator._answer(self, row)
@@ -430,7 +526,7 @@ class Estimator(base.Classifier):
         stops = classes < 0 if examples.weights is None else (classes < 0) | (examples.weights == 0)
         if stops.any():
             batch = batch[: int(stops.argmax())]
-        return classes[: self._rows_before_stranger(batch)]
+        return classes[: self._count_familiar(batch)]
 
     def _learn_known(
         self, examples: Examples, classes: Classes, out: Floats, schedule: Schedule | None = None
@@ -440,6 +536,7 @@ class Estimator(base.Classifier):
         weights = self._weights.relative(examples.weights, n, self._rows_seen)
         proba = np.empty((len(out), known))
         cells = self._encode(examples.batch, remember=True)
+        self._columns.admission.count_uses(cells)
         self._learn_examples(examples, cells, classes, weights, proba, schedule)
         corrections = 0 if examples.replaced is None else int((examples.replaced.codes >= 0).sum())
         self.rows_learned += n - corrections
@@ -458,19 +555,13 @@ class Estimator(base.Classifier):
     def _chunk_rows(self) -> int:
         return max(CHUNK_CELLS // (self._columns.width + len(self.classes) + 8), 64)
 
-    def _rows_before_stranger(self, batch: Batch) -> int:
-        if isinstance(batch, Table):
-            return self._columns.rows_before_stranger(batch)
-        is_familiar = self._columns.is_familiar
-        return next((i for i, row in enumerate(batch) if not is_familiar(row)), len(batch))
+    def _count_familiar(self, batch: Batch) -> int:
+        """How many of the leading rows can be learned with the columns as they are."""
+        until_review = max(self._columns.admission.next_review - self._rows_seen, 0)
+        return min(self._columns.count_familiar(batch), until_review)
 
     def _encode(self, batch: Batch, remember: bool = False) -> Floats:
-        if isinstance(batch, Table):
-            return self._columns.encode(batch, remember)
-        cells = np.full((len(batch), self._columns.width), np.nan)
-        for row, out in zip(batch, cells, strict=True):
-            self._columns.fill(row, out, remember)
-        return cells
+        return self._columns.encode(batch, remember)
 
     # Saving
 
@@ -481,32 +572,42 @@ class Estimator(base.Classifier):
     def to_bytes(self) -> bytes:
         """The contents of the model's file, which `sdstream.loads` opens."""
         with self._lock:
-            body = modelfile.pack(
-                {
-                    "kind": self.kind,
-                    "settings": self._get_params(),
-                    "rows_learned": self.rows_learned,
-                    "corrections": self._corrections,
-                    "classes": self.classes,
-                    "totals": self._totals,
-                    "weights": self._weights.history,
-                    "columns": self._columns.state(),
-                    "model": self._state() if self.classes else None,
-                }
-            )
-        return modelfile.seal(body)
+            return modelfile.dumps(self.freeze())
+
+    def freeze(self, history: Any = None) -> Saved:
+        """What `modelfile.dump` writes. It shares the model's arrays, so learning must wait.
+
+        `history` is an earlier `self.history.freeze()`, to be saved in place of the present one.
+        """
+        with self._lock:
+            if history is None and self.history is not None:
+                history = self.history.freeze()
+            return {
+                "kind": self.kind,
+                "version": newest(self.migrations),
+                "settings": self.settings,
+                "rows_learned": self.rows_learned,
+                "corrections": self._corrections,
+                "classes": self._labels,
+                "totals": self._totals,
+                "weights": self._weights.history,
+                "model": self._state() if self.classes else None,
+                "columns": self._columns.state(self._held_cells() if self.classes else ()),
+                "history": history,
+            }
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
+    def from_state(cls, state: Saved) -> Self:
+        state = migrated(state, state["version"], cls.migrations, f"the {cls.kind} model")
         model = cls(**state["settings"])
-        model.rows_learned, model._corrections = state["rows_learned"], state.get("corrections", 0)
-        model.classes = [read_label(label) for label in state["classes"]]
-        model._numbers = {label: number for number, label in enumerate(model.classes)}
-        check_classes(model.classes)
-        n_classes = len(model.classes)
-        modelfile.expect(len(model._numbers) == n_classes, "a class is named twice")
+        model.rows_learned, model._corrections = state["rows_learned"], state["corrections"]
+        labels = [read_label(label) for label in state["classes"]]
+        check_classes(labels)
+        model._number_classes(labels)
+        n_classes = len(labels)
+        expect(len(model._numbers) == n_classes, "a class is named twice")
         for count in model.rows_learned, model._corrections:
-            modelfile.expect(type(count) is int and 0 <= count < 2**61, "the row count")
+            expect(type(count) is int and 0 <= count < 2**61, "the row count")
         model._totals = modelfile.expect_array(state["totals"], np.float64, (n_classes,), "totals")
         model._weights.restore(state["weights"])
         model._columns.restore(state["columns"])
@@ -519,21 +620,17 @@ class Estimator(base.Classifier):
         if include_attributes and new_params:
             raise InputError("a model's settings cannot change once it has learned")
         return (
-            _unpickle(type(self), self.to_bytes())
-            if include_attributes
-            else super().clone(new_params)
+            loads(self.to_bytes(), type(self)) if include_attributes else super().clone(new_params)
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (type(self), self.to_bytes())
+        cls = type(self)
+        is_subclass = f"{cls.__module__}:{cls.__name__}" != KINDS[self.kind]
+        return loads, (self.to_bytes(), cls if is_subclass else None)
 
     @property
     def _raw_memory_usage(self) -> int:
         return int(self.describe()["memory_bytes"])
-
-
-def _unpickle(cls: type[Estimator], data: bytes) -> Estimator:
-    return cls.from_state(modelfile.unpack(data))
 
 
 def _array_sizes(state: Any) -> Iterator[int]:

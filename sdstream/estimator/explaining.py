@@ -28,7 +28,7 @@ class Explaining(Estimator):
                 return Explanation(
                     next(iter(self.classes), None), len(proba) * 1.0, None, 0.0, [], {}
                 )
-            best, rival = np.argsort(-proba, kind="stable")[:2].tolist()
+            best, rival = sorted(self._order, key=lambda number: -proba[number])[:2]
             plain = np.array(self._predict_row())
             score, unbalanced = (self._lead(p, best, rival) for p in (proba, plain))
             rules, named = self._reasons(best, rival, top)
@@ -36,5 +36,5 @@ class Explaining(Estimator):
             rest = {"all other votes": others} | named
             if self.balanced:
                 rest["balancing the classes"] = score - unbalanced
-            label, other = self.classes[best], self.classes[rival]
+            label, other = self._labels[best], self._labels[rival]
             return Explanation(label, float(proba[best]), other, score, rules, rest)

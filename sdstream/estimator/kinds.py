@@ -49,17 +49,20 @@ def load(path: str | os.PathLike[str]) -> "Estimator":
         raise ModelFileError(f"{path}: {error}") from None
 
 
-def loads(data: bytes) -> "Estimator":
-    """Open a model from the result of `to_bytes`."""
+def loads(data: bytes, cls: "type[Estimator] | None" = None) -> "Estimator":
+    """Open a model from the result of `to_bytes`. `cls` may be your own subclass of its kind."""
     from sdstream.persistence.modelfile import unpack
 
     try:
         state = unpack(data)
-        return estimator_class(state["kind"]).from_state(state)
+        return (cls or estimator_class(state["kind"])).from_state(state)
     except ModelFileError:
         raise
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
         raise ModelFileError(f"the model file is inconsistent: {error!r}") from error
+
+
+loads.__module__ = "sdstream"  # pickles name it, so they outlive any move inside the package
 
 
 def warm_up(*kinds: str) -> None:

@@ -1,6 +1,5 @@
 """Keeps a model whole when Ctrl-C, a failure or a fork comes in the middle of a change."""
 
-import _signal  # the `signal` module's wrappers cost more than learning a row
 import os
 import signal
 import threading
@@ -45,13 +44,13 @@ def signals_held() -> Iterator[None]:
     try:
         if threading.current_thread() is threading.main_thread():
             for number in _STOPPING:
-                if callable(handler := _signal.getsignal(number)):
+                if callable(handler := signal.getsignal(number)):
                     handlers[number] = handler
-                    _signal.signal(number, lambda n, frame: arrived.append((n, frame)))
+                    signal.signal(number, lambda n, frame: arrived.append((n, frame)))
         yield
     finally:
         for held, handler in handlers.items():
-            _signal.signal(held, handler)
+            signal.signal(held, handler)
         for call in arrived:
             handlers[call[0]](*call)
 

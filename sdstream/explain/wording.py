@@ -1,13 +1,10 @@
 """Read a rectangle out of the index, in the user's own names and units."""
 
-import datetime as dt
-
 import numpy as np
 from numpy.typing import NDArray
 
-from sdstream.explain.explanation import shown
+from sdstream.explain.values import feature_name, number_text, shown
 from sdstream.inputs.columns import Columns
-from sdstream.inputs.rows import Name
 from sdstream.native.state import U8, I32x2, U64x2
 from sdstream.rectangles.bins import MISSING, Bins
 from sdstream.rectangles.ring import Ring, last_rows
@@ -103,14 +100,3 @@ class Wording:
         if not accepts[0]:
             return f"{name} in {{{values}}}"
         return f"{name} {'is a category ' * has_numbers}not in {{{values}}}"
-
-
-def feature_name(name: Name) -> str:
-    return f"x[{name}]" if isinstance(name, int) else shown(name)
-
-
-def number_text(value: float, is_date: bool) -> str:
-    if is_date and abs(value) < 6e10:
-        when = dt.datetime(1970, 1, 1) + dt.timedelta(seconds=value)
-        return when.isoformat().removesuffix("T00:00:00")
-    return repr(float(value)).removesuffix(".0")

@@ -1,63 +1,65 @@
 """Which column of a model's arrays holds each feature, and how rows become cells."""
 
 import math
+import reprlib
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import compress
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from sdstream.inputs.batches import PLAIN_NUMBERS, Coded, Floats, Table
-from sdstream.inputs.cells import are_categories, category_cell
+from sdstream.errors import InputError, expect
+from sdstream.inputs.admission import Admission
+from sdstream.inputs.cells import are_categories, category_cell, category_cells, shortened
+from sdstream.inputs.erasure import Erasure
 from sdstream.inputs.rows import MAX_FEATURES, Moment, Name, Row, read_name
-from sdstream.persistence.modelfile import expect
+from sdstream.inputs.tables import PLAIN_NUMBERS, Batch, Coded, DeclaredRows, Floats, Table
+from sdstream.inputs.units import STARTS, quantities, read_quantity
 
-FREE_ROWS = 16  # the features of a stream's first rows get columns at once
-SIGHTINGS = 3  # later ones wait this long, which keeps out names that never come again
-LEAST_ROOM = 1_024  # columns for a stream of short rows with many names
-REVIEW_ROWS = 1_024  # counted rows between two reviews of who deserves a column
-MOST_WAITING = 65_536
 SPARE_WORDS = 16_384
 
+_NO_SOURCES = np.empty(0, np.intp)
 _BUILTIN = frozenset({float, int, bool})
 _PLAIN = PLAIN_NUMBERS - {Moment}
 _WORDS = _PLAIN | {str, type(None)}
 
 
 class Columns:
-    """The features that a model has columns for: a bounded set that favours frequent names.
+    """The features that a model has columns for. Any other feature reads as missing."""
 
-    A feature without a column is a stranger. It reads as missing until `seat` gives it one.
-    """
-
-    def __init__(self, categorical: Iterable[Name] = ()) -> None:
+    def __init__(self, categorical: Iterable[Name] = (), ignored: Iterable[Name] = ()) -> None:
         self._categorical = frozenset(categorical)  # features whose numbers are only codes
+        self.ignored = set(ignored)  # names that are never features
+        self.admission = Admission()
         self.slots: dict[Name, int] = {}
         self.width = 0  # columns in the model's arrays, with a few to spare
         self.dates: set[Name] = set()
         self.words: dict[str | None, float] = {None: math.nan}  # learned categories, as cells
         self._word_limit = SPARE_WORDS
-        self._room = LEAST_ROOM
-        # While there is room, only rows that hold a stranger are counted.
-        self.is_crowded = False
-        self._waiting: dict[Name, int] = {}
-        self._uses: dict[Name, int] = {}
-        self._since_review = 0
+        self.units: dict[Name, str] = {}  # a feature's first; amounts in others are categories
+        self._words_have_units = False  # if so, a text's cell depends on its feature
+        self._array_width = 0  # of the arrays learned
         self._last_id = 0  # of the dict that `row` was last filled from
         self._last_values: tuple[Any, ...] = ()
         self._were_builtin = False
+        self._sources: tuple[tuple[Name, ...] | None, NDArray[np.intp]]
         self._rebuild()
 
     @property
     def names(self) -> list[Name]:
         """The feature in each column."""
-        return sorted(self.slots, key=self.slots.__getitem__)
+        return list(self._names)
+
+    # Rows as cells. Only learning may `remember` their texts and units.
 
     def fill_quickly(self, x: Any) -> bool:
         """Write `x` into `self.row`, if it has just the known features and familiar values."""
-        if type(x) is not dict or len(x) != len(self.slots) or self._categorical:
+        if type(x) is not dict or self._categorical:
+            return False
+        if len(x) != len(self.slots) and len(x) - len(self.slots) != len(self.ignored & x.keys()):
             return False
         try:
             values = self._pick(x)
@@ -71,7 +73,7 @@ class Columns:
                 self._were_builtin = True
             elif (kinds := set(map(type, values))) <= _PLAIN:
                 self._were_builtin = kinds <= _BUILTIN
-            elif kinds <= _WORDS:
+            elif kinds <= _WORDS and not self._words_have_units:
                 values = tuple(map(self.words.get, values, values))
             else:
                 return False
@@ -85,46 +87,93 @@ class Columns:
         """Write any row into `self.row`."""
         self._last_id = 0
         self.row.fill(np.nan)
-        self.fill(row, self.row[0], remember)
+        self._fill(row, self.row[0], remember)
 
-    def fill(self, row: Row, out: Floats, remember: bool = False) -> None:
-        """Write `row` into `out`, which holds NaNs. Only learning may `remember`."""
-        slots, words, cells = self.slots, self.words, out.data
+    def encode(self, batch: Batch, remember: bool = False) -> Floats:
+        """The rows as cells, in a new array."""
+        if isinstance(batch, Table) and batch.names:
+            return self._encode_table(batch, remember)
+        cells = np.full((len(batch), self.width), np.nan)
+        for row, out in zip(() if isinstance(batch, Table) else batch, cells, strict=False):
+            self._fill(row, out, remember)
+        return cells
+
+    def cells_of(self, name: Name, values: Iterable[float | str]) -> Floats:
+        """The cell of each of one feature's values. They are missing if it has no column."""
+        values = sorted(values, key=repr)
+        cells = np.full(len(values), np.nan)
+        for i, value in enumerate(values if name in self.slots else ()):
+            self.fill_row({name: value})
+            cells[i] = self.row[0, self.slots[name]]
+        return cells
+
+    def _fill(self, row: Row, out: Floats, remember: bool) -> None:
+        slots, words, categorical, cells = self.slots, self.words, self._categorical, out.data
         for name, value in row.items():
             if (slot := slots.get(name)) is None:
                 continue
-            if self._categorical and name in self._categorical and not isinstance(value, str):
+            if categorical and name in categorical and not isinstance(value, str):
                 value = _as_text(value)
             if isinstance(value, str):
-                cell = words.get(value) or category_cell(value)
-                if remember:
-                    words[value] = cell
-                value = cell
-            elif remember and type(value) is Moment:
-                self.dates.add(name)
+                quantity = read_quantity(value) if value[:1] in STARTS else None
+                if quantity and self._is_its_unit(name, quantity[1], remember):
+                    value = quantity[0]
+                elif (cell := words.get(value)) is not None:
+                    value = cell
+                elif remember:
+                    text = shortened(value)
+                    value = words[text] = category_cell(text)
+                else:
+                    value = category_cell(value)
             cells[slot] = value  # type: ignore[call-overload]
 
-    def encode(self, table: Table, remember: bool = False) -> Floats:
-        """The table's rows as cells, in a new array."""
-        sources = np.full(self.width, -1)
-        for j, name in enumerate(table.names):
-            if (slot := self.slots.get(name)) is not None:
-                sources[slot] = j
-        if not table.names:
-            return np.full((len(table), self.width), np.nan)
+    def _encode_table(self, table: Table, remember: bool) -> Floats:
+        sources = self._sources_of(table.names)
         cells = table.numbers.take(sources, axis=1)
         cells[:, sources < 0] = np.nan
         for j, column in (*self._numbers_as_texts(table), *table.texts.items()):
             if (slot := self.slots.get(table.names[j])) is not None:
-                codes = [self.words.get(text) or category_cell(text) for text in column.values]
-                as_cells = np.array([*codes, np.nan])[column.codes]
+                as_cells = self._text_cells(table.names[j], column, remember)
                 np.copyto(cells[:, slot], as_cells, where=column.codes >= 0)
-                if remember:
-                    is_used = np.bincount(column.codes + 1, minlength=len(codes) + 1)[1:]
-                    self.words.update(compress(zip(column.values, codes, strict=True), is_used))
-        if remember:
-            self.dates |= table.dates & self.slots.keys()
         return cells
+
+    def _sources_of(self, names: tuple[Name, ...]) -> NDArray[np.intp]:
+        """For each column, its place among these names, or -1. A stream's tables are alike."""
+        if names != self._sources[0]:
+            sources = np.full(self.width, -1)
+            for j, name in enumerate(names):
+                if (slot := self.slots.get(name)) is not None:
+                    sources[slot] = j
+            self._sources = names, sources
+        return self._sources[1]
+
+    def _text_cells(self, name: Name, column: Coded[str], remember: bool) -> Floats:
+        texts = column.values
+        known = list(map(self.words.get, texts))
+        cells = np.array([*(cell or math.nan for cell in known), math.nan])
+        new = [i for i, cell in enumerate(known) if cell is None]
+        if found := quantities(texts):
+            # In the order of the rows, since the first amount settles the unit.
+            for i in dict.fromkeys(column.codes.tolist()):
+                if i in found and self._is_its_unit(name, found[i][1], remember):
+                    cells[i] = found[i][0]
+            new = [i for i in new if np.isnan(cells[i])]
+        if new:
+            new_texts = [shortened(texts[i]) for i in new]
+            cells[new] = new_cells = category_cells(new_texts)
+            if remember:
+                is_used = np.bincount(column.codes + 1, minlength=len(cells))[1:][new].tolist()
+                pairs = zip(new_texts, new_cells.tolist(), strict=True)
+                self.words.update(compress(pairs, is_used))
+        return cells[column.codes]
+
+    def _is_its_unit(self, name: Name, unit: str, remember: bool) -> bool:
+        is_its_unit = name not in self._categorical and self.units.get(name, unit) == unit
+        if remember and is_its_unit:
+            self.units[name] = unit
+        elif remember:
+            self._words_have_units = True
+        return is_its_unit
 
     def _numbers_as_texts(self, table: Table) -> Iterator[tuple[int, Coded[str]]]:
         for j in map(table.names.index, self._categorical.intersection(table.names)):
@@ -132,117 +181,115 @@ class Columns:
             texts = [_as_text(number) for number in numbers.tolist() if number == number]
             yield j, Coded(np.where(codes < len(texts), codes, -1).astype(np.int32), texts)
 
-    def rows_before_stranger(self, table: Table) -> int:
-        """How many of the table's leading rows are familiar."""
-        if self.is_crowded:
-            return 0
-        strangers = [j for j, name in enumerate(table.names) if name not in self.slots]
-        if not strangers:
-            return len(table)
-        held = ~np.isnan(table.numbers[:, strangers]).all(axis=1)
-        for j in table.texts.keys() & strangers:
-            held |= table.texts[j].codes >= 0
-        return int(held.argmax()) if held.any() else len(table)
+    # Frames and arrays that cannot be meant for this model
+
+    def check(self, batch: Batch) -> None:
+        names = _declared_names(batch)
+        if not names or not self.slots or not len(batch):
+            return
+        if isinstance(names, range) and self._positions:
+            wanted = max(self._array_width, self._positions[-1] + 1)
+            is_exact = self._array_width or wanted == len(self._positions)
+            if len(names) < wanted or (is_exact and len(names) > wanted):
+                raise InputError(
+                    f"the array has {len(names):,} columns, but the model has learned "
+                    f"{wanted:,}; to add or leave out features, give each row as a dict"
+                )
+        elif not self._knows_any(names, batch):
+            given = "0, 1 and so on" if isinstance(names, range) else reprlib.repr(list(names))
+            raise InputError(
+                f"the model knows none of these columns: they are {given}, "
+                f"and its features are {reprlib.repr(self._names)}"
+            )
+
+    def _knows_any(self, names: Sequence[Name], batch: Batch) -> bool:
+        if not isinstance(names, range) and not self.slots.keys().isdisjoint(names):
+            return True
+        return not isinstance(batch, Table) and not all(map(self.slots.keys().isdisjoint, batch))
+
+    def note_width(self, batch: Batch) -> None:
+        """An array's width does not follow from its features if some columns stay empty."""
+        if isinstance(names := _declared_names(batch), range):
+            self._array_width = len(names)
+
+    # What is new in a labelled row
 
     def is_familiar(self, row: Row) -> bool:
-        """Whether `count` would have nothing to do for this row."""
-        return not self.is_crowded and self.slots.keys() >= row.keys()
+        """Whether the row has no new feature, and no feature's first date."""
+        if not self.slots.keys() >= row.keys() and set(row).difference(self.slots) - self.ignored:
+            return False
+        return not self.first_dates(row)
 
-    def count(self, row: Row, rows_learned: int) -> dict[Name, int]:
-        """Count a labelled row's features. Returns the strangers to `seat`, with their columns."""
-        if self.is_familiar(row):
+    def count_familiar(self, batch: Batch) -> int:
+        """How many of the leading rows are familiar."""
+        if not isinstance(batch, Table):
+            return next((i for i, row in enumerate(batch) if not self.is_familiar(row)), len(batch))
+        new = set(batch.names).difference(self.slots) - self.ignored
+        watched = new | batch.dates - self.dates - self.ignored
+        if not watched:
+            return len(batch)
+        columns = [j for j, name in enumerate(batch.names) if name in watched]
+        held = ~np.isnan(batch.numbers[:, columns]).all(axis=1)
+        for j, column in batch.texts.items():
+            if batch.names[j] in new:
+                held |= column.codes >= 0
+        return int(held.argmax()) if held.any() else len(batch)
+
+    def first_dates(self, row: Row) -> set[Name]:
+        if Moment not in map(type, row.values()):
+            return set()
+        dated = {name for name, v in row.items() if type(v) is Moment and name in self.slots}
+        return dated - self.dates
+
+    def admit(self, row: Row, rows_learned: int) -> dict[Name, int]:
+        """Count a labelled row's new features. Returns those to `assign`, with their columns."""
+        if self.slots.keys() >= row.keys():
             return {}
-        strangers = [name for name in row if name not in self.slots]
-        for name in row:
-            counts = self._uses if name in self.slots else self._waiting
-            counts[name] = counts.get(name, 0) + 1
-        self._room = min(max(self._room, 2 * len(row)), MAX_FEATURES)
-        self.is_crowded = len(self.slots) == self._room
-        self._since_review += 1
-        if free := range(len(self.slots), self._room):
-            needed = 1 if rows_learned < FREE_ROWS else SIGHTINGS
-            if ready := [name for name in strangers if self._waiting[name] >= needed]:
-                return dict(zip(sorted(ready, key=repr), free, strict=False))
-        is_due = self._since_review >= REVIEW_ROWS or len(self._waiting) > MOST_WAITING
-        return self._review() if is_due else {}
+        new = [name for name in row if name not in self.slots and name not in self.ignored]
+        if not new:
+            return {}
+        return self.admission.admit(new, len(row) - len(new), len(self.slots), rows_learned)
 
-    def seat(self, seats: dict[Name, int]) -> None:
-        names = self.names
-        for name, slot in seats.items():
-            if slot < len(names):
-                del self.slots[names[slot]], self._uses[names[slot]]
-                self.dates.discard(names[slot])
-            self.slots[name], self._uses[name] = slot, self._waiting.pop(name)
+    def assign(self, slots: dict[Name, int]) -> None:
+        """Give features these columns, which other features may have had."""
+        for name, slot in slots.items():
+            if slot < len(self._names):
+                self._forget(self._names[slot])
+            self.slots[name] = slot
         if len(self.slots) > self.width:
-            self.width = min(max(len(self.slots), self.width * 5 // 4), self._room)
-        if len(names) < len(self.slots) == self._room:
-            self._since_review = 0  # from now on every row is counted
+            self.width = min(max(len(self.slots), self.width * 5 // 4), self.admission.room)
         self._rebuild()
+
+    def drop(self, names: Iterable[Name]) -> list[int]:
+        """Take these features' columns away. Returns where the remaining columns were."""
+        for name in names:
+            self._forget(name)
+        kept = sorted(self.slots.values())
+        self._number([self._names[slot] for slot in kept])
+        self.admission.keep(self._names, kept)
+        return kept
 
     def adopt(self, names: Iterable[Name]) -> None:
         """Start from these features, in this order."""
+        self._number(names)
+        self.admission.uses = np.zeros(self.width, np.int64)
+        self.admission.room = max(self.admission.room, self.width)
+        self.admission.plan_review(0)
+
+    def _number(self, names: Iterable[Name]) -> None:
         self.slots = {name: slot for slot, name in enumerate(names)}
-        self._uses = dict.fromkeys(self.slots, 0)
         self.width = len(self.slots)
-        self._room = max(self._room, self.width)
         self._rebuild()
 
-    def prune_words(self, held: Callable[[], Iterable[Floats]]) -> None:
-        """Once there are many, forget the text of categories that the model no longer holds."""
-        if len(self.words) <= self._word_limit:
-            return
-        live = [cells[are_categories(cells)].view(np.int64) for cells in held()]
-        known = np.array(list(self.words.values())).view(np.int64)
-        keep = np.isin(known, np.concatenate([known[:1], *live])).tolist()
-        self.words = {w: c for (w, c), kept in zip(self.words.items(), keep, strict=True) if kept}
-        self._word_limit = 2 * len(self.words) + SPARE_WORDS
-
-    def texts(self) -> dict[int, str]:
-        """The text of each learned category, by its cell's bits as an int64."""
-        bits = np.array(list(self.words.values())).view(np.int64).tolist()
-        return {code: text for code, text in zip(bits, self.words, strict=True) if text is not None}
-
-    def state(self) -> dict[str, Any]:
-        names = self.names
-        return {
-            "names": names,
-            "uses": [self._uses[name] for name in names],
-            "waiting": sorted(self._waiting.items(), key=repr),
-            "dates": sorted(self.dates, key=repr),
-            "words": sorted(text for text in self.words if text is not None),
-            "numbers": [self.width, self._room, self._since_review],
-        }
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self.adopt(map(read_name, state["names"]))
-        self._uses = dict(zip(self.slots, map(int, state["uses"]), strict=True))
-        self._waiting = {read_name(name): int(count) for name, count in state["waiting"]}
-        self.dates = set(map(read_name, state["dates"]))
-        self.words.update((text, category_cell(text)) for text in state["words"])
-        self.width, self._room, self._since_review = map(int, state["numbers"])
-        expect(len(state["names"]) == len(self.slots), "a feature is named twice")
-        expect(self._waiting.keys().isdisjoint(self.slots), "a feature is named twice")
-        expect(len(self.slots) <= self.width <= self._room <= MAX_FEATURES, "the column count")
-        self._rebuild()
-
-    def _review(self) -> dict[Name, int]:
-        """Offer the columns of rare features to much more frequent strangers; fade all counts."""
-        frequent = [name for name, count in self._waiting.items() if count >= 2 * SIGHTINGS]
-        frequent.sort(key=lambda name: (-self._waiting[name], repr(name)))
-        rare = sorted(self.slots, key=lambda name: (self._uses[name], -self.slots[name]))
-        seats = {
-            new: self.slots[old]
-            for new, old in zip(frequent, rare, strict=False)
-            if self.is_crowded and self._waiting[new] > 2 * self._uses[old] + SIGHTINGS
-        }
-        self._waiting = {name: count // 2 for name, count in self._waiting.items() if count > 1}
-        self._uses = {name: count // 2 for name, count in self._uses.items()}
-        self._since_review = 0
-        return seats
+    def _forget(self, name: Name) -> None:
+        del self.slots[name]
+        self.dates.discard(name)
+        self.units.pop(name, None)
 
     def _rebuild(self) -> None:
-        names = self.names
-        self.is_crowded = len(names) == self._room
+        self._names = names = sorted(self.slots, key=self.slots.__getitem__)
+        self._positions = sorted(name for name in names if type(name) is int and name >= 0)
+        self._sources = None, _NO_SOURCES
         self.row: Floats = np.full((1, self.width), np.nan)
         self._last_id = 0
         self._bytes = self.row.reshape(-1).view(np.uint8).data
@@ -250,6 +297,79 @@ class Columns:
         self._pick: Callable[[Any], tuple[Any, ...]] = (
             itemgetter(*names) if len(names) > 1 else lambda x: tuple(x[name] for name in names)
         )
+
+    # The text of categories, which is kept only to be shown
+
+    def prune_words(self, held: Callable[[], Iterable[Floats]]) -> None:
+        """Once there are many, forget the text of categories that the model no longer holds."""
+        if len(self.words) > self._word_limit:
+            self._keep_words(held())
+
+    def erase(self, erasure: Erasure, rows: Floats) -> None:
+        """Forget its values and tags, and all other text that these remaining rows do not hold."""
+        self._keep_words([rows])
+        for text in erasure.values:
+            self.words.pop(text, None)  # type: ignore[arg-type]
+        for tag in erasure.tags:
+            self.admission.waiting.pop(tag, None)
+
+    def _keep_words(self, held: Iterable[Floats]) -> None:
+        self.words = {None: math.nan} | self._held_words(held)
+        self._word_limit = 2 * len(self.words) + SPARE_WORDS
+        self._last_id, self._last_values = 0, ()
+
+    def _held_words(self, held: Iterable[Floats]) -> dict[Any, float]:
+        if len(self.words) == 1:
+            return {}
+        live = [cells[are_categories(cells)].view(np.int64) for cells in held]
+        known = np.fromiter(self.words.values(), np.float64).view(np.int64)
+        is_live = np.isin(known, np.concatenate([known[:0], *live]))
+        return dict(compress(self.words.items(), is_live.tolist()))
+
+    def texts(self) -> dict[int, str]:
+        """The text of each learned category, by its cell's bits as an int64."""
+        bits = np.fromiter(self.words.values(), np.float64).view(np.int64).tolist()
+        return {code: text for code, text in zip(bits, self.words, strict=True) if text is not None}
+
+    # Saving
+
+    def state(self, held: Iterable[Floats]) -> dict[str, Any]:
+        is_plain = self._array_width == len(self._positions)
+        return self.admission.state() | {
+            "names": self.names,
+            "width": self.width,
+            "array_width": 0 if is_plain else self._array_width,
+            "dates": sorted(self.dates, key=repr),
+            "units": sorted(self.units.items(), key=repr),
+            # Sorting many takes a while, so it is left to whoever writes the file.
+            "words": lambda: sorted(self._held_words(held)),
+            "words_have_units": self._words_have_units,
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._number(map(read_name, state["names"]))
+        self.admission.restore(state)
+        self.width, self._array_width = int(state["width"]), int(state["array_width"])
+        self.dates = set(map(read_name, state["dates"]))
+        self.units = {read_name(name): str(unit) for name, unit in state["units"]}
+        self.words.update(zip(state["words"], category_cells(state["words"]).tolist(), strict=True))
+        self._words_have_units = bool(state["words_have_units"])
+        admission, names = self.admission, self.slots.keys()
+        expect(len(state["names"]) == len(names) == len(admission.uses), "the features")
+        expect(names.isdisjoint(admission.waiting) and names >= admission.on_trial, "the features")
+        expect(len(names) <= self.width <= admission.room <= MAX_FEATURES, "the column count")
+        self._rebuild()
+
+
+def _declared_names(batch: Batch) -> Sequence[Name]:
+    """The columns of a frame, those of an array as a range, or none for a list of rows."""
+    if not (batch.declared if isinstance(batch, Table) else isinstance(batch, DeclaredRows)):
+        return ()
+    assert isinstance(batch, Table | DeclaredRows)
+    names = batch.names
+    if not isinstance(names, range) and names[:1] == (0,) and names == tuple(range(len(names))):
+        return range(len(names))
+    return names
 
 
 def _as_text(number: float) -> str:

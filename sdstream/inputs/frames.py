@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from sdstream.errors import InputError
-from sdstream.inputs.batches import Coded, Floats, Table, from_columns, read_table
 from sdstream.inputs.rows import Label
+from sdstream.inputs.tables import Batch, Coded, Floats, Sparse, Table, from_columns, read_table
 
 
-def read_frame(X: Any) -> Table:
+def read_frame(X: Any) -> Batch:
     frame = _frame(X)
     if frame is None:
         raise InputError(
@@ -40,13 +40,14 @@ def labels_like(X: Any, classes: Sequence[Label], proba: Floats) -> Any:
     frame = _frame(X)
     if frame is None:
         return labels
-    from river.utils.dataframe import to_native_series
+    import narwhals.stable.v2 as nw
 
-    if labels.dtype != object or frame.implementation.is_pandas_like():
-        return to_native_series(labels, name=None, like=frame)
-    # Other backends hold one type a column.
-    values = [v if v is None or len(kinds) == 1 else str(v) for v in labels.tolist()]
-    return to_native_series(values, name="", like=frame)
+    if frame.implementation.is_pandas_like():
+        return nw.get_native_namespace(frame).Series(labels, index=X.index)
+    values: Any = labels
+    if labels.dtype == object:  # other backends hold one type a column
+        values = [v if v is None or len(kinds) == 1 else str(v) for v in labels.tolist()]
+    return nw.new_series("", values, backend=frame.implementation).to_native()
 
 
 def probabilities_like(X: Any, classes: Sequence[Label], proba: Floats) -> Any:
@@ -54,15 +55,16 @@ def probabilities_like(X: Any, classes: Sequence[Label], proba: Floats) -> Any:
     frame = _frame(X)
     if frame is None:
         return proba
-    from river.utils.dataframe import to_native_frame
+    import narwhals.stable.v2 as nw
 
-    if classes or frame.implementation.is_pandas_like():
-        return to_native_frame(proba, like=frame, columns=list(classes))
-    return to_native_frame({}, like=frame)
+    if frame.implementation.is_pandas_like():
+        return nw.get_native_namespace(frame).DataFrame(proba, X.index, list(classes))
+    columns = dict(zip(map(str, classes), np.ascontiguousarray(proba.T), strict=True))
+    return nw.from_dict(columns, backend=frame.implementation).to_native()
 
 
 def _frame(X: Any) -> Any:
-    if isinstance(X, np.ndarray | list | tuple | Table):
+    if isinstance(X, np.ndarray | list | tuple | Table) or hasattr(type(X), "tocsr"):
         return None
     import narwhals.stable.v2 as nw
     from narwhals.exceptions import DuplicateError
@@ -75,11 +77,13 @@ def _frame(X: Any) -> Any:
 
 
 def _pandas_column(column: Any) -> Any:
+    if column.dtype.name.startswith("Sparse"):  # its fill value is an absent key
+        return Sparse(column.array.sp_index.indices.tolist(), column.array.sp_values.tolist())
     if column.dtype.kind in "biuf":
         return column.to_numpy(np.float64, na_value=np.nan)
     if column.dtype.kind == "M" and "pyarrow" not in column.dtype.name:
         return column.to_numpy("datetime64[us]")
-    if column.dtype == object:
+    if column.dtype.type is not str and column.dtype.name != "category":
         return column.tolist()
     codes, values = column.factorize()
     return Coded(codes.astype(np.int32), values.tolist())
@@ -88,6 +92,8 @@ def _pandas_column(column: Any) -> Any:
 def _column(column: Any) -> Any:
     import narwhals.stable.v2 as nw
 
+    if column.dtype in (nw.Int128, nw.UInt128):  # numpy has no such type
+        column = column.cast(nw.Float64)
     if column.dtype.is_integer() or column.dtype.is_float() or column.dtype.is_boolean():
         numbers = column.fill_null(False if column.dtype.is_boolean() else 0).to_numpy()
         return (

@@ -1,19 +1,22 @@
 """What a row, a label and a weight mean. Every interface reads them here; nothing needs numba."""
 
 import datetime as dt
-import hashlib
 import math
 import re
 import reprlib
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from numbers import Real
+from string import ascii_letters
 from typing import Any, TypeAlias
+from uuid import UUID
 
 import numpy as np
 
 from sdstream.errors import InputError, LimitError
+from sdstream.inputs.nesting import MAX_DEPTH as MAX_DEPTH
+from sdstream.inputs.nesting import flatten, is_nested
 
 Name: TypeAlias = str | int | tuple["Name", ...]
 Label: TypeAlias = bool | int | str
@@ -26,7 +29,15 @@ MAX_CLASSES = 1_000
 
 MISSING_TEXTS = frozenset({"", "na", "n/a", "?", "null", "nan"})
 
-_LONGEST_CATEGORY = 256
+_MOST_NAME_PARTS, _MOST_NAME_DEPTH = 64, 4  # for a name that is a tuple
+# True and false are here so that a bool means the same after a trip to CSV.
+_KEYWORDS = {"true": 1.0, "false": 0.0, "inf": math.inf, "infinity": math.inf}
+_KEYWORDS |= dict.fromkeys(MISSING_TEXTS, math.nan)
+_LONGEST_KEYWORD = max(map(len, _KEYWORDS))
+_NUMBER_STARTS = frozenset("0123456789+-.")
+_WORD_STARTS = frozenset(ascii_letters) - {
+    start for keyword in _KEYWORDS for start in (keyword[:1], keyword[:1].upper())
+}
 _NUMBER = re.compile(r"[+-]?(((0|[1-9]\d*)(\.\d*)?|\.\d+)(e[+-]?\d+)?|inf|infinity)", re.I | re.A)
 _DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.{0,30})?", re.A)
 _EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
@@ -50,6 +61,8 @@ def read_row(x: Any) -> Row:
         if type(value) is int and -(2**63) < value < 2**63:
             value = float(value)
         elif type(value) is not float:
+            if type(value) is not str and is_nested(value):
+                return read_row(flatten(x))
             value = read_value(name, value)
         if value == value:
             row[name] = value
@@ -77,10 +90,27 @@ def read_value(name: Name, value: Any) -> float | str:
         return _moment(value)
     if isinstance(value, np.datetime64):
         return Moment(seconds(value))
+    if isinstance(value, UUID):
+        return str(value)
+    if isinstance(value, bytes):
+        return read_value(name, value.decode(errors="surrogateescape"))
     raise InputError(
         f"feature {name!r} holds {reprlib.repr(value)}, a {type(value).__name__}; "
-        "a value must be a number, a string, a date or None"
+        "a value must be a number, a string, a date, a map, a list or None"
     )
+
+
+def read_values(name: Name, values: list[Any]) -> list[float | str]:
+    """`read_value` for each, with a short cut for the plain words that ids and text mostly are."""
+    return [
+        value
+        if type(value) is str
+        and value[:1] in _WORD_STARTS
+        and value.isascii()
+        and len(value) <= MAX_TEXT
+        else read_value(name, value)
+        for value in values
+    ]
 
 
 def read_text(text: str) -> float | str:
@@ -91,15 +121,14 @@ def read_text(text: str) -> float | str:
     """
     _check_text(text, MAX_TEXT, "a string")
     bare = text.strip()
-    if _NUMBER.fullmatch(bare):
+    if bare[:1] not in _NUMBER_STARTS:
+        if len(bare) <= _LONGEST_KEYWORD and bare.lower() in _KEYWORDS:
+            return _KEYWORDS[bare.lower()]
+    elif _NUMBER.fullmatch(bare):
         number = float(bare)
         # Past 2**53 neighbouring integers share a float, and such digits are an identifier.
         if abs(number) < 2**53 or not bare.lstrip("+-").isdigit():
             return number
-    elif bare.lower() in MISSING_TEXTS:
-        return math.nan
-    elif bare.lower() in ("false", "true"):  # so that a bool means the same after a trip to CSV
-        return float(bare.lower() == "true")
     elif _DATE.fullmatch(bare):
         try:
             return _moment(dt.datetime.fromisoformat(bare))
@@ -107,8 +136,7 @@ def read_text(text: str) -> float | str:
             pass
     if not text.isascii():  # an accent may be saved as part of its letter, or after it
         text = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
-    if len(text) > _LONGEST_CATEGORY:
-        return f"{text[:200]}…{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}"
+        _check_text(text, MAX_TEXT, "a string")  # a few letters grow
     return text
 
 
@@ -117,7 +145,7 @@ def read_name(name: Any, depth: int = 0) -> Name:
         return _check_text(str.__str__(name), MAX_NAME, "a feature name")
     if isinstance(name, int | np.integer):
         return _check_integer(int(name), "a feature name")
-    if isinstance(name, tuple) and depth < 4 and len(name) <= 64:
+    if isinstance(name, tuple) and depth < _MOST_NAME_DEPTH and len(name) <= _MOST_NAME_PARTS:
         return tuple(read_name(part, depth + 1) for part in name)
     raise InputError(
         f"feature name {reprlib.repr(name)} must be a string, an integer or a short tuple of those"
@@ -141,6 +169,11 @@ def read_weight(w: Any) -> float:
     if number is None or not 0 <= number < math.inf:
         raise InputError(f"weight {reprlib.repr(w)} must be a finite number, zero or more")
     return number
+
+
+def sorted_labels(labels: Iterable[Label]) -> list[Label]:
+    """In the order of a model's `classes`: numbers and bools by value, and then text."""
+    return sorted(labels, key=lambda label: (isinstance(label, str), label))
 
 
 def check_classes(labels: list[Label]) -> None:

@@ -14,6 +14,7 @@ from sdstream.estimator.weights import FLOOR
 from sdstream.explain.explanation import Rule
 from sdstream.explain.wording import Wording
 from sdstream.inputs.batches import Floats, read_batch, read_labels, read_weights
+from sdstream.inputs.examples import Examples
 from sdstream.inputs.rows import Label, Name
 from sdstream.kleinberg import saving
 from sdstream.kleinberg.collection import FAINTEST, Collection, Recipe
@@ -29,10 +30,13 @@ from sdstream.kleinberg.learner import (
 from sdstream.native.rng import check_seed, seeded
 from sdstream.native.state import U64x2
 from sdstream.rectangles.covers import cover_words
+from sdstream.rectangles.erase import erase_rows
 from sdstream.rectangles.handover import RUNNING
 from sdstream.rectangles.index import MOST_TESTS
+from sdstream.rectangles.recut import kept_columns
 
 MOST_RECTANGLES = 32_768
+SOON = 64  # rows after which a new feature gets real bins; more where recuts cost more
 
 _LEARN = KEEP | COUNT | COMPARE | SHARPEN
 _NO_CLASSES, _NO_WEIGHTS = np.empty(0, np.int32), np.empty(0)
@@ -76,6 +80,8 @@ class KleinbergClassifier(Explaining):
         Answer as if all classes were equally frequent.
     categorical
         Features whose numbers are only codes.
+    time
+        The column that holds each event's time, which is then no feature.
 
     Examples
     --------
@@ -100,8 +106,9 @@ class KleinbergClassifier(Explaining):
         background: bool = True,
         balanced: bool = False,
         categorical: Sequence[Name] = (),
+        time: Name | None = None,
     ) -> None:
-        super().__init__(balanced, categorical)
+        super().__init__(balanced, categorical, time)
         self.n_rectangles = whole("n_rectangles", n_rectangles, 1, MOST_RECTANGLES)
         self.enrichment = (
             None if enrichment is None else real("enrichment", enrichment, FAINTEST, 1)
@@ -121,8 +128,8 @@ class KleinbergClassifier(Explaining):
         """Start afresh from a table in any order. The model can go on learning afterwards."""
         batch = read_batch(X)
         labels, weights = read_labels(y, len(batch)), read_weights(w, len(batch))
-        census = _Census(self.balanced, self.categorical)
-        census.learn_batch(batch, labels, weights)
+        census = _Census(self.balanced, self.categorical, self.time)
+        census.learn_examples(Examples(batch, labels, weights))
         if not census.classes:
             raise InputError("there is no row with a weight above 0 to fit")
         weights = np.ones(len(batch)) if weights is None else weights / weights.max()
@@ -141,7 +148,8 @@ class KleinbergClassifier(Explaining):
         """The paper's k for each class. It is about 1 for the row's own class."""
         with self._lock:
             self._answer(x)
-            return dict(zip(self.classes, self._collection.learner.scores.tolist(), strict=True))
+            scores = self._collection.learner.scores[self._order].tolist()
+            return dict(zip(self.classes, scores, strict=True))
 
     def _lead(self, proba: Floats, best: int, rival: int) -> float:
         return float(np.log(proba[best] / proba[rival]))
@@ -153,39 +161,43 @@ class KleinbergClassifier(Explaining):
         for k in np.argsort(-abs(votes), kind="stable")[: min(top, np.count_nonzero(votes))]:
             slot = int(slots[k])
             counts = {
-                self.classes[c]: float(n)
+                self._labels[c]: float(n)
                 for c, n in zip(model.pairs[slot], model.hits[slot], strict=True)
             }
             text = wording.rectangle(model.index, slot)
-            rules.append(Rule(text, self.classes[best], counts, float(votes[k])))
+            rules.append(Rule(text, self._labels[best], counts, float(votes[k])))
         prior_lead = self._lead(model.priors + PRIOR_FLOOR, best, rival)
         return rules, {"the classes' frequencies": prior_lead}
 
     def _reshape(self, width: int, n_classes: int, renamed: list[int]) -> None:
         collection, model = self._collection, self._collection.learner
         cleared = [slot for slot in renamed if slot < self._named]
-        self._named = len(self._columns.slots)
-        is_recut = cleared or width != len(model.bins.numbers) or not len(model.priors)
-        if is_recut or n_classes != len(model.priors):
-            if len(model.priors):
-                collection.end_round()
-            if is_recut:
-                collection.lay_out(width, cleared)
-            collection.make_room(n_classes)
-            collection.start_round()
+        self._named, old_width = len(self._columns.slots), len(model.bins.numbers)
+        if cleared or width != old_width or not len(model.priors):
+            collection.next_round(n_classes, kept_columns(old_width, width, cleared))
+        elif n_classes != len(model.priors):
+            collection.next_round(n_classes)
         if renamed:
-            collection.next_recut = min(collection.next_recut, self._rows_seen + max(64, width))
+            collection.next_recut = min(collection.next_recut, model.ring.rows + max(SOON, width))
+
+    def _keep_columns(self, kept: Classes) -> None:
+        self._named = len(kept)
+        self._collection.next_round(len(self.classes), kept)
+
+    def _erase(self, slot: int, cells: Floats) -> None:
+        collection = self._collection
+        collection.end_round()
+        erase_rows(collection.learner.ring, collection.learner.bins, slot, cells)
+        collection.start_round()
 
     def _learn(self, cells: Floats, classes: Classes, weights: Floats, out: Floats) -> None:
         collection, model = self._collection, self._collection.learner
         while (n := collection.round_end - model.ring.rows) <= len(cells):
             with self._changing():
                 observe(model.address, cells[:n], classes[:n], weights[:n], out[:n], _LEARN)
-                collection.end_round()
-                if model.ring.rows >= collection.next_recut:
-                    collection.lay_out(self._columns.width, [])
-                    collection.make_room(len(model.priors))
-                collection.start_round()
+                is_due = model.ring.rows >= collection.next_recut
+                kept = np.arange(self._columns.width, dtype=np.int32) if is_due else None
+                collection.next_round(len(model.priors), kept)
             cells, classes, weights, out = cells[n:], classes[n:], weights[n:], out[n:]
         observe(model.address, cells, classes, weights, out, _LEARN)
 
@@ -230,4 +242,5 @@ class _Census(Estimator):
     def _ignore(self, *_: Any, **__: Any) -> Any:
         return ()
 
-    _reshape = _learn = _predict = _state = _restore = _held_cells = _ignore
+    _reshape = _keep_columns = _erase = _ignore
+    _learn = _predict = _state = _restore = _held_cells = _ignore

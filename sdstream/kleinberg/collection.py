@@ -21,7 +21,7 @@ from sdstream.rectangles.bins import bin_rows, binned_rows, blank_bins
 from sdstream.rectangles.grow import make_sketch
 from sdstream.rectangles.handover import IDLE, POSTED
 from sdstream.rectangles.index import BLOCK, make_cover, make_index
-from sdstream.rectangles.recut import kept_columns, move_cells, recut
+from sdstream.rectangles.recut import move_cells, recut
 from sdstream.rectangles.ring import Ring
 from sdstream.rectangles.sample import make_sample
 
@@ -95,13 +95,23 @@ class Collection:
         plenty = min(self.quota, 1 + self.round_start // 3)
         return self.recipe.enrichment or min(max(1.5 / math.sqrt(plenty), 0.05), 0.15)
 
-    def lay_out(self, width: int, cleared: list[int]) -> None:
-        """Choose bins afresh. What the `cleared` columns held is forgotten."""
+    def next_round(self, n_classes: int, kept: I32 | None = None) -> None:
+        """End this round and start the next. With `kept`, recut in between."""
+        known = len(self.learner.priors)
+        if known:
+            self.end_round()
+        if kept is not None:
+            self.lay_out(kept)
+        if kept is not None or n_classes != known:
+            self.make_room(n_classes)
+        self.start_round()
+
+    def lay_out(self, kept: I32) -> None:
+        """Choose bins afresh. `kept` is the old column that each continues, or -1."""
         model = self.learner
         if model.ring.rows >= self.next_recut:
             self.next_recut = model.ring.rows + min(model.ring.rows, RECUT_ROWS)
         n_used, n_slots = int(np.count_nonzero(self.born)), 64 * model.index.shape[1]
-        kept = kept_columns(len(model.bins.numbers), width, cleared)
         move_cells(model.ring, kept, self.next_recut)
         new = recut(
             model.ring,
@@ -164,12 +174,12 @@ class Collection:
         order = np.random.default_rng(self.key).permutation(len(cells))
         cells, classes, weights = cells[order], classes[order], weights[order]
         self.round_start, self.next_recut = len(cells), len(cells) + 1
-        self.lay_out(cells.shape[1], [])
+        self.lay_out(np.full(cells.shape[1], -1, np.int32))
         self.make_room(n_classes)
         # The ring holds only the last rows, which a class must be among to get rectangles.
         order = plan.rare_classes_last(classes, len(model.ring.classes))
         observe(model.address, cells[order], classes[order], weights[order], _NO_ROWS, KEEP)
-        self.lay_out(cells.shape[1], [])
+        self.lay_out(np.arange(cells.shape[1], dtype=np.int32))
         self.make_room(n_classes)
         # The ring was filled before there were bins.
         ring = model.ring

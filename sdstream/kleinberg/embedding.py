@@ -74,7 +74,7 @@ class StochasticEmbedding(base.Transformer):
             return probabilities_like(X, *self._embed(self.model._encode(read_batch(X))))
 
     def _embed(self, cells: Floats) -> tuple[list[Any], Floats]:
-        collection, classes = self.model._collection, self.model.classes
+        collection, classes = self.model._collection, self.model._labels
         slots = np.flatnonzero(collection.learner.pairs[:, 0] != VACANT)
         if not len(slots):
             return [], np.empty((len(cells), 0))

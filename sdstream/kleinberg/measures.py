@@ -94,7 +94,7 @@ def measure(
                 own = abs(rates[i] - rates[j]) >= enrichment
             used |= own
             if own.any():
-                pairs[model.classes[i], model.classes[j]] = _pair(i, j, own, rates, words)
+                pairs[model._labels[i], model._labels[j]] = _pair(i, j, own, rates, words)
         if X_test is None:
             return Measures(pairs, accuracy)
         test_accuracy, test_words = _look(model, X_test, y_test)
@@ -112,7 +112,9 @@ def _look(
     classes = np.array([model._numbers.get(label, -1) for label in labels.values])[labels.codes]
     if not (classes >= 0).any():
         raise InputError("none of these rows has a class that the model has learned")
-    accuracy = float((model.predict_batch(batch).argmax(axis=1) == classes).mean())
+    accuracy = float(
+        (np.take(model._order, model.predict_batch(batch).argmax(axis=1)) == classes).mean()
+    )
     starts = range(0, len(batch), CHUNK)
     words = np.vstack([model._covers(model._encode(batch[i : i + CHUNK])) for i in starts])
     return accuracy, {c: words[classes == c] for c in np.unique(classes[classes >= 0]).tolist()}

@@ -138,7 +138,7 @@ def test_weights_are_relative(make):
     [
         ({"new": 1}, True, -1, "weight"),
         ({"new": 1}, "sky", math.nan, "weight"),
-        ({"new": 1, "a": [1]}, "sky", 1, "feature 'a'"),
+        ({"new": 1, "a": {1.5: 1}}, "sky", 1, "feature 'a'"),
         ({"a": 1j, "b": 1}, True, 1, "feature 'a'"),
         ({1.5: 1}, True, 1, "feature name"),
         ({"new": 1}, None, 1, "label"),
@@ -211,7 +211,7 @@ def test_labels_keep_their_types_and_every_answer_lists_all(make, tmp_path):
         assert math.isclose(sum(answer.values()), 1)
     model.learn_one({"a": 2}, 0)
     model.save(tmp_path / "model")
-    assert repr(sdstream.load(tmp_path / "model").classes) == "[-1, False, 'sky', 2]"
+    assert repr(sdstream.load(tmp_path / "model").classes) == "[-1, False, 2, 'sky']"
 
 
 def test_endless_new_names_cost_bounded_memory_and_hide_no_signal(make):

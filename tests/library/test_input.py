@@ -1,18 +1,23 @@
 import datetime as dt
 import math
 from decimal import Decimal
+from uuid import UUID
 
 import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from scipy import sparse
 
-from sdstream import InputError
+from sdstream import InputError, LimitError
 from sdstream.estimator.weights import Weights
 from sdstream.inputs.batches import read_batch, read_labels
-from sdstream.inputs.columns import LEAST_ROOM, SPARE_WORDS, Columns
+from sdstream.inputs.cells import category_cell, category_cells
+from sdstream.inputs.columns import SPARE_WORDS, Columns
+from sdstream.inputs.examples import read_examples
 from sdstream.inputs.rows import read_row
+from sdstream.inputs.units import as_numbers, read_quantity
 
 DAY = 1_704_153_600.0  # 2024-01-02
 
@@ -33,6 +38,11 @@ DAY = 1_704_153_600.0  # 2024-01-02
         ("1_000", "1_000"),
         (np.str_("red"), "red"),
         ("e\u0301", "\u00e9"),
+        ("Infinity", math.inf),
+        ("-inf", -math.inf),
+        (UUID(int=1), "00000000-0000-0000-0000-000000000001"),
+        ("café".encode(), "café"),
+        pytest.param("long " * 99, "long " * 99, id="long"),
         ("2024-13-45", "2024-13-45"),
         ("2024-01-02", DAY),
         ("2024-01-02T01:00:00+01:00", DAY),
@@ -72,6 +82,9 @@ def test_every_kind_of_frame_reads_as_its_rows(frame):
         (pd.DataFrame({"wait": [pd.Timedelta(1)]}), "'wait'"),
         ([{"a": "\ud800"}], "Unicode"),
         ([{"a": "x" * 70_000}], "limit"),
+        ([{"a": b"\xff"}], "Unicode"),
+        ([{"a.b": 1, "a": {"b": 2}}], "twice"),
+        (pd.DataFrame({"a.0": [1], "a": [[2]]}), "twice"),
     ],
 )
 def test_a_bad_batch_is_refused_with_its_cause(X, cause):
@@ -90,25 +103,6 @@ def test_labels_must_match_the_rows():
         read_labels([1, 2], 3)
 
 
-def test_frequent_names_take_over_the_columns_of_rare_ones():
-    columns = Columns()
-
-    def learn(row, number):
-        if seats := columns.count(row, number):
-            columns.seat(seats)
-
-    for i in range(4 * LEAST_ROOM):
-        learn({"steady": 1.0}, i)
-        learn({f"rare{i // 3}": 1.0}, i)
-    assert len(columns.slots) == columns.width == LEAST_ROOM
-    for i in range(1_100):
-        learn({"steady": 1.0}, 9_999)
-        learn({"frequent": 1.0, f"burst{i // 20}": 1.0}, 9_999)
-    assert "steady" in columns.slots
-    assert "frequent" in columns.slots
-    assert len(columns.slots) == LEAST_ROOM
-
-
 def test_the_text_of_categories_that_are_no_longer_held_is_dropped():
     columns = Columns()
     columns.adopt(["id"])
@@ -122,3 +116,97 @@ def test_relative_weights_agree_with_their_definition():
     windows = (np.sort(weights[max(i - 1_023, 0) : i + 1])[:-1] for i in range(1, len(weights)))
     expected = np.minimum(weights[1:] / [window.mean() for window in windows], 100)
     assert np.allclose(Weights().relative(weights, len(weights), 0), [1, *expected])
+
+
+def rows_of(X):
+    batch = read_batch(X)
+    return list(batch) if isinstance(batch, list) else list(map(batch.row, range(len(batch))))
+
+
+def arrow_backed(columns):
+    return pa.table(columns).to_pandas(types_mapper=pd.ArrowDtype)
+
+
+def from_parquet(columns):
+    """pandas then holds each list as an array."""
+    return pa.table(columns).to_pandas()
+
+
+@pytest.mark.parametrize(
+    "frame", [pd.DataFrame, pl.DataFrame, pa.table, arrow_backed, from_parquet]
+)
+@pytest.mark.parametrize("with_tags", [False, True])
+def test_maps_and_lists_are_flattened_alike_in_rows_and_frames(frame, with_tags):
+    rows = [
+        {"shop": {"town": "Cork", "at": {"x": 1}}, "v": [0.5, 2.0], "tags": ["b", "a", "b"]},
+        {"shop": {"town": None, "at": {"x": 2}}, "v": [1.0, 3.0], "tags": []},
+        {"shop": None, "v": None, "tags": ["7"]},
+    ]
+    flat = [
+        {"shop.town": "Cork", "shop.at.x": 1, "v.0": 0.5, "v.1": 2, "tags.a": 1, "tags.b": 1},
+        {"shop.at.x": 2, "v.0": 1, "v.1": 3},
+        {"tags.7": 1},
+    ]
+    if not with_tags:
+        rows, flat = ([{k: x[k] for k in x if "tags" not in k} for x in xs] for xs in (rows, flat))
+    assert list(map(read_row, rows)) == list(map(read_row, flat)) == rows_of(rows) == flat
+    assert rows_of(frame({name: [x[name] for x in rows] for name in rows[0]})) == flat
+
+
+def test_nesting_has_limits():
+    loop, repeated = {}, []
+    loop["a"] = loop
+    for _ in range(12):
+        repeated = [repeated] * 10
+    for x, cause in (loop, "deep"), ({"a": repeated}, "values"), ({"a": [0] * 10_001}, "features"):
+        for read in read_row, lambda x: read_batch([x]):
+            with pytest.raises(LimitError, match=cause):
+                read(x)
+
+
+def test_a_sparse_columns_fill_value_is_an_absent_key():
+    matrix = sparse.coo_array(([2, 0, 1, 1], ([0, 0, 2, 2], [1, 2, 0, 0])), shape=(3, 20_000))
+    assert rows_of(matrix) == rows_of(sparse.csc_matrix(matrix)) == [{1: 2}, {}, {0: 2}]
+    words = pd.arrays.SparseArray([0, 3, 0], fill_value=0)
+    frame = pd.DataFrame({"word": words, "n": [0, 1, None]})
+    assert rows_of(frame) == [{"n": 0}, {"word": 3, "n": 1}, {}]
+
+
+def test_wide_integers_and_uuids_in_frames():
+    assert rows_of(pl.DataFrame({"a": pl.Series([2**70, None], dtype=pl.Int128)})) == [
+        {"a": 2.0**70},
+        {},
+    ]
+    ids = pa.array([UUID(int=1).bytes], pa.uuid())
+    assert rows_of(pa.table({"id": ids})) == [{"id": str(UUID(int=1))}]
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_labels_may_be_a_frame_of_one_column(frame):
+    labels = read_examples(np.zeros((2, 1)), frame({"y": ["b", "a"]})).labels
+    assert [labels.values[code] for code in labels.codes] == ["b", "a"]
+
+
+@pytest.mark.parametrize(
+    ("text", "quantity"),
+    [
+        ("7.69%", (7.69, "%")),
+        ("$1,200", (1200, "$")),
+        ("$-3", (-3, "$")),
+        ("1.200,50 €", (1200.5, "€")),
+        ("5 kg", (5, "kg")),
+        ("1 year", (1, "year")),
+        ("5 ms", (5, "ms")),
+        *((text, None) for text in ["5", "1,200", "$5 kg", "3rd", "007 m", "$", "-$-3", "1..2%"]),
+    ],
+)
+def test_amounts_with_units(text, quantity):
+    assert read_quantity(text) == quantity
+    expected = [{"a": quantity[0] if quantity else read_row({"a": text})["a"]}]
+    assert as_numbers([read_row({"a": text})]) == expected
+    assert rows_of(as_numbers(read_batch([{"a": text}]))) == expected
+
+
+def test_many_categories_get_the_cells_that_each_would():
+    texts = ["a", "é", "long " * 99]
+    assert category_cells(texts).tobytes() == np.array(list(map(category_cell, texts))).tobytes()

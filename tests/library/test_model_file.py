@@ -51,7 +51,7 @@ def test_wrong_contents_under_a_right_checksum_are_refused_or_harmless(saved):
             else:
                 part[key] = wrong
             try:
-                model = sdstream.loads(modelfile.seal(modelfile.pack(broken)))
+                model = sdstream.loads(modelfile.dumps(broken))
             except ModelFileError:
                 refused += 1
             else:

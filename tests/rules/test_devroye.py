@@ -6,7 +6,6 @@ import pytest
 from scipy.stats import rankdata
 
 import sdstream
-from benchmarks.papers.problems import BAYES_PROBLEMS, mixed
 from sdstream import (
     InputError,
     KernelClassifier,
@@ -17,6 +16,7 @@ from sdstream import (
     RegisteredNNClassifier,
     SequentialNNClassifier,
 )
+from tests.problems import BAYES_PROBLEMS, mixed
 
 KINDS = ["sequential-nn", "knn", "rank-knn", "kernel", "recursive-kernel", "partition"]
 

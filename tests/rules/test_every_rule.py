@@ -7,13 +7,13 @@ import pytest
 from river import checks
 
 import sdstream
-from benchmarks.papers.problems import mixed
 from sdstream import KleinbergClassifier, ModelFileError
 from sdstream.explain.explanation import Explanation
 from sdstream.persistence import modelfile
 from sdstream_client import Client
 from tests.daemons import START_SECONDS, Daemon
 from tests.library.test_model_file import leaves
+from tests.problems import mixed
 
 KINDS = [kind for kind in sdstream.KINDS if kind != "sd"]
 
@@ -119,7 +119,7 @@ def test_wrong_contents_under_a_right_checksum_are_refused_or_harmless(kind):
         for wrong in wrong_values(right):
             place[path[-1]] = wrong
             try:
-                loaded = sdstream.loads(modelfile.seal(modelfile.pack(state)))
+                loaded = sdstream.loads(modelfile.dumps(state))
             except ModelFileError:
                 refused += 1
                 continue

@@ -9,7 +9,6 @@ import pytest
 from river import checks, datasets, linear_model, optim
 
 import sdstream
-from benchmarks.papers.problems import gaussians, mixed, picture
 from sdstream import (
     InputError,
     KleinbergClassifier,
@@ -20,6 +19,7 @@ from sdstream import (
 from sdstream.inputs.batches import read_batch
 from sdstream.kleinberg.discriminant import VACANT
 from sdstream.rectangles.covers import unpacked
+from tests.problems import gaussians, mixed, picture
 
 
 @functools.cache
@@ -39,7 +39,7 @@ def rates_and_slots(model, X, y):
     chi = covers(model, X)
     r = [chi[y == label].mean(axis=0) for label in model.classes]
     pairs = itertools.permutations(range(len(r)), 2)
-    return r, {(i, j): model._slots_of(i, j) for i, j in pairs}
+    return r, {(i, j): model._slots_of(model._order[i], model._order[j]) for i, j in pairs}
 
 
 def scores(model, X):
