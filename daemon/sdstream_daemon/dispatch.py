@@ -109,11 +109,14 @@ class Dispatcher:
             self.refuse(caller, seq if is_seq(seq) else None, error)
         self._meter.record(name, time.perf_counter() - began)
 
-    def refuse(self, caller: Caller, seq: int | None, cause: BaseException) -> None:
+    def refuse(
+        self, caller: Caller, seq: int | None, cause: BaseException, prediction: Any = None
+    ) -> None:
         error = as_refusal(cause)
         self._meter.errors[error.code] += 1
         message = str(error)[:MAX_ERROR_LENGTH]
-        caller.refuse(seq, {"code": error.code, "message": message, **error.details})
+        details = error.details | ({"prediction": prediction} if prediction else {})
+        caller.refuse(seq, {"code": error.code, "message": message, **details})
 
     async def close(self) -> None:
         """Finish the requests in progress. The fronts have stopped reading."""
@@ -212,7 +215,7 @@ class Dispatcher:
             try:
                 caller.answer(request.seq, future.result())
             except (Exception, asyncio.CancelledError) as error:
-                self.refuse(caller, request.seq, error)
+                self.refuse(caller, request.seq, error, request.prediction)
         name = _METERED_AS.get(type(request), request.op)
         self._meter.record(name, time.perf_counter() - call.began)
 

@@ -7,7 +7,7 @@ whatever a peer sent, and either return a checked value or raise.
 import datetime as dt
 import itertools
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgpack
@@ -65,6 +65,10 @@ def encode(message: object) -> bytes:
     packer = msgpack.Packer(strict_types=True, default=_plain, buf_size=1024)
     data: bytes = packer.pack(message)
     return data
+
+
+def encode_each(items: Iterable[object]) -> list[bytes]:
+    return list(map(msgpack.Packer(strict_types=True, default=_plain).pack, items))
 
 
 def join(encoded: Sequence[bytes]) -> bytes:

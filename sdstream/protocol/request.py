@@ -29,6 +29,7 @@ class Request(msgspec.Struct, kw_only=True, eq=False):
     client: bytes = b""
     seq: int = 0
     after: int | None = None
+    prediction: Any = None  # its answer so far, which goes with the error if it is not stored
     previous: Any = None  # the future of the write named by `after`, if that was in progress
     fields: Message = {}
     data: bytes = b""

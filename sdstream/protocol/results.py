@@ -76,6 +76,7 @@ class GivenLabel(TypedDict):
     label: Label
     weight: float
     time: float | None
+    default: bool
 
 
 class Event(Prediction):
@@ -86,7 +87,7 @@ class Event(Prediction):
     time: float
     revision: str | None
     labels: list[GivenLabel]
-    state: str
+    state: Literal["waiting", "held", "learned", "expired"]
 
 
 class Events(TypedDict):
