@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 
 from sdstream.estimator.locking import signals_held
 from sdstream.history import amounts, layout, saving, steps, storage
+from sdstream.history.batches import as_rows, joined, weighty_labels, without
 from sdstream.history.layout import ERASE, HEAR, N_AMOUNTS, N_TALLIES, OBSERVE, READ
-from sdstream.history.reading import Features, Reader, as_rows, joined, weighty_labels, without
-from sdstream.history.settings import read_times
+from sdstream.history.reading import LONG_ID, Features, Reader
 from sdstream.history.storage import Frozen
 from sdstream.history.wording import EVENT_NUMBER, LABEL_PREFIX, feature_name, parse, shortened
-from sdstream.inputs.batches import Batch, Coded, Floats
 from sdstream.inputs.examples import Examples
 from sdstream.inputs.rows import Label, Name, Row, check_classes, read_label, read_name, read_row
+from sdstream.inputs.tables import Batch, Coded, Floats
 from sdstream.persistence.modelfile import expect
 from sdstream.protocol.values import read_duration
 
@@ -67,13 +67,16 @@ class History:
         return parts[1] in self._prefixes if parts else name == EVENT_NUMBER
 
     def check(self, batch: Batch) -> None:
-        """Refuse rows without a time, which is the only thing that the other methods refuse."""
-        if self._time is not None:
-            read_times(batch, self._time)
+        """Refuse what the other methods would: a row without a time, or with a rounded id."""
+        self._reader.check(batch)
+
+    def is_event(self, row: Row) -> bool:
+        return self._reader.is_event(row)
 
     def observe(self, batch: Batch) -> Batch:
         """Count the rows as events, and return them with their features."""
         with self._lock:
+            self.check(batch)
             batch = without(batch, self.is_feature)
             return self._advance(batch, _steps(OBSERVE, len(batch)))
 
@@ -84,6 +87,7 @@ class History:
         with self._lock:
             if are_events.any():
                 return joined([self.read(batch[run]) for run in _runs(are_events)])
+            self.check(batch)
             batch = without(batch, self.is_feature)
             return self._run(batch, self._reader.cells(batch), _steps(READ, len(batch)))
 
@@ -92,6 +96,7 @@ class History:
     ) -> None:
         """Take the labels of events, in place of the `replaced` ones that were heard before."""
         with self._lock:
+            self.check(batch)
             cells, todo = self._reader.cells(batch), _steps(HEAR, len(batch))
             todo[:, 2] = self._number(labels)
             if replaced is not None:
@@ -137,7 +142,7 @@ class History:
         """`read`, `observe` or, with a label, `backfill` for one row, at less cost."""
         with self._lock:
             if not self._reader.is_event(row):
-                if action == OBSERVE and self._reader.has_new_numbers(row):
+                if action == OBSERVE and self._reader.new_numbers([row]):
                     self._reader.row_cells(row)  # an error must come before any change
                     self._meet_numbers([row])
             elif label is not None:
@@ -163,8 +168,10 @@ class History:
         if feature not in self._entities:
             return
         rows = [read_row({feature: value}) for value in values]
+        rows = [r for r in rows if r and (isinstance(v := r[feature], str) or abs(v) < LONG_ID)]
         with self._lock:
-            s, time = self._ledger, {} if self._time is None else {self._time: 0.0}
+            s = self._ledger
+            time: Row = {} if self._time is None else {self._time: 0.0}
             with signals_held():
                 storage.renew_queue(s, s.queue[s.head - s.first : s.tail - s.first])
             self._run(
@@ -236,13 +243,13 @@ class History:
         return ledger
 
     def _advance(self, batch: Batch, todo: Steps) -> Batch:
-        self.check(batch)
         self._meet_numbers(batch)
         return self._run(batch, self._reader.cells(batch), todo)
 
     def _run(self, batch: Batch, cells: Floats, todo: Steps) -> Batch:
         """Take the steps, and add their features to `batch`, whose cells are the last ones."""
-        parts, step, start, first = [], 0, 0, len(cells) - len(batch)
+        parts: list[Batch] = []
+        step, start, first = 0, 0, len(cells) - len(batch)
         while True:
             features = self._features
             out = np.full((len(batch) - start, len(features.names)), np.nan)
@@ -312,9 +319,9 @@ class History:
                 (layout.GAP, 0, "seconds" if timed else "rows"),
                 (layout.SINCE_OTHER_LABEL, 0, "seconds" if timed else "events"),
             ]
-            for a in np.flatnonzero(s.amounts[k] >= 0):
+            for a in np.flatnonzero(s.amounts[k] >= 0).tolist():
                 figures += [(figure, a, numbers[s.amounts[k, a]]) for figure in _OF_AMOUNTS]
-            for c in np.flatnonzero(is_shown.any(axis=0)):
+            for c in np.flatnonzero(is_shown.any(axis=0)).tolist():
                 figures += [(figure, c, repr(classes[c])) for figure in _OF_CLASSES]
             if len(classes) > N_TALLIES:
                 figures += [(figure, 0, "") for figure in (*_LABELS, layout.LIKELIEST_SHARE)]

@@ -1,20 +1,23 @@
 """From rows to the kernel's cells, and from its features back to rows."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
+from collections.abc import Iterable
+from typing import NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sdstream.errors import InputError
 from sdstream.history import layout
 from sdstream.history.amounts import MOST_NUMBERS
 from sdstream.history.settings import read_time, read_times
 from sdstream.history.wording import EVENT_NUMBER, feature_name
-from sdstream.inputs.batches import Batch, Coded, Floats, T, Table
-from sdstream.inputs.cells import category_cell
-from sdstream.inputs.examples import Examples
-from sdstream.inputs.rows import Label, Name, Row
+from sdstream.inputs.cells import category_cell, category_cells
+from sdstream.inputs.rows import Name, Row
+from sdstream.inputs.tables import Batch, Coded, Floats, Table
+from sdstream.inputs.units import as_numbers, read_quantity
+
+LONG_ID = 2**53  # from here on, neighbouring integers share a float
 
 
 class Reader:
@@ -22,56 +25,69 @@ class Reader:
 
     def __init__(self, entities: list[Name], time: Name | None, categorical: Iterable[Name]):
         self.numbers: list[Name] = []  # the features that may serve as amounts
-        self._time = time
-        self._pairs = [(name, feature_name(name, layout.COUNT)) for name in entities]
-        self._marks = {EVENT_NUMBER, *(count for _, count in self._pairs)}
+        self._time, self._entities = time, entities
+        self._counts = [feature_name(name, layout.COUNT) for name in entities]
+        self._marks = {EVENT_NUMBER, *self._counts}
         self._others = {time, *entities, *categorical, EVENT_NUMBER}
 
-    def cells(self, batch: Batch) -> Floats:
-        width = layout.FIRST_ENTITY_CELL + 2 * len(self._pairs) + len(self.numbers)
-        if not isinstance(batch, Table):
-            if self._time is not None and len(batch) > 1:
-                read_times(batch, self._time)  # its error says which row
-            return np.array(list(map(self.row_cells, batch))).reshape(len(batch), width)
-        cells, places = np.full((len(batch), width), np.nan), _places(batch)
+    def check(self, batch: Batch) -> None:
         if self._time is not None:
-            cells[:, layout.TIME_CELL] = read_times(batch, self._time)
-        for k, name in enumerate(chain(*self._pairs, self.numbers), layout.FIRST_ENTITY_CELL):
+            read_times(batch, self._time)
+        for name in self._entities:
+            if not isinstance(batch, Table):
+                if any(type(v := row.get(name)) is float and abs(v) >= LONG_ID for row in batch):
+                    _refuse_long_id(name)
+            elif name in batch.names:
+                ids = batch.numbers[:, batch.names.index(name)]
+                if (abs(ids) >= LONG_ID).any():
+                    _refuse_long_id(name)
+
+    def cells(self, batch: Batch) -> Floats:
+        """Of rows that have been checked."""
+        first_number = layout.FIRST_ENTITY_CELL + 2 * len(self._entities)
+        shape = len(batch), first_number + len(self.numbers)
+        if not isinstance(batch, Table):
+            return np.array(list(map(self.row_cells, batch))).reshape(shape)
+        cells = np.full(shape, np.nan)
+        places: dict[Name | None, int] = {name: j for j, name in enumerate(batch.names)}
+        numbers = batch.numbers
+        if any(places.get(name) in batch.texts for name in self.numbers):
+            numbers = self._with_amounts(batch).numbers
+        names = [self._time, *(n for pair in zip(self._entities, self._counts) for n in pair)]  # noqa: B905
+        for k, name in enumerate((*names, *self.numbers)):
             if (j := places.get(name)) is not None:
-                cells[:, k] = batch.numbers[:, j]
-        for k, (name, _) in enumerate(self._pairs):
+                cells[:, k] = numbers[:, j]
+        for k, name in enumerate(self._entities):
             if (column := batch.texts.get(places.get(name, -1))) is not None:
-                values = np.array([*map(category_cell, column.values), np.nan])
-                ids = cells[:, layout.FIRST_ENTITY_CELL + 2 * k]
-                np.copyto(ids, values[column.codes], where=column.codes >= 0)
+                values = np.append(category_cells(column.values), np.nan)[column.codes]
+                np.copyto(
+                    cells[:, layout.FIRST_ENTITY_CELL + 2 * k], values, where=column.codes >= 0
+                )
         return cells
 
     def row_cells(self, row: Row) -> list[float]:
+        """It checks the row too."""
         get, nan = row.get, math.nan
         cells = [nan if self._time is None else read_time(row, self._time)]
-        for name, count in self._pairs:
-            value, number = get(name, nan), get(count, nan)
-            cells.append(category_cell(value) if isinstance(value, str) else value)
-            cells.append(nan if isinstance(number, str) else number)
+        for name, count in zip(self._entities, self._counts, strict=True):
+            if isinstance(value := get(name, nan), str):
+                value = category_cell(value)
+            elif abs(value) >= LONG_ID:
+                _refuse_long_id(name)
+            cells += value, nan if isinstance(number := get(count, nan), str) else number
         for name in self.numbers:
-            cells.append(nan if isinstance(value := get(name, nan), str) else value)
+            cells.append(_amount(value) if isinstance(value := get(name, nan), str) else value)
         return cells
 
     def is_event(self, row: Row) -> bool:
         """Whether the row has been observed."""
-        return not self._marks.isdisjoint(row)
+        return not row.keys().isdisjoint(self._marks)
 
     def are_events(self, batch: Batch) -> NDArray[np.bool_]:
         if not isinstance(batch, Table):
             return np.array(list(map(self.is_event, batch)), bool)
         marks = [j for j, name in enumerate(batch.names) if name in self._marks]
         return np.asarray(~np.isnan(batch.numbers[:, marks]).all(axis=1))
-
-    def has_new_numbers(self, row: Row) -> bool:
-        if len(self.numbers) == MOST_NUMBERS:
-            return False
-        others = (row.keys() - self._others).difference(self.numbers)
-        return bool(others) and any(type(row[name]) is float for name in others)
 
     def new_numbers(self, batch: Batch) -> list[list[Name]]:
         """The numeric features that are new in these rows, grouped by the row that brings them."""
@@ -80,20 +96,40 @@ class Reader:
         firsts: dict[Name, int] = {}
         known = self._others.union(self.numbers)
         if isinstance(batch, Table):
+            numbers = self._with_amounts(batch).numbers
             for j, name in enumerate(batch.names):
                 if name not in known and name not in batch.dates:
-                    is_held = ~np.isnan(batch.numbers[:, j])
+                    is_held = ~np.isnan(numbers[:, j])
                     if is_held.any():
                         firsts[name] = int(is_held.argmax())
         else:
             for i, row in enumerate(batch):
                 for name in row.keys() - known:
-                    if type(row[name]) is float:
+                    value = row[name]
+                    if type(value) is float or (type(value) is str and read_quantity(value)):
                         firsts.setdefault(name, i)
         groups: dict[int, list[Name]] = {}
         for name in sorted(firsts, key=lambda name: (firsts[name], repr(name))):
             groups.setdefault(firsts[name], []).append(name)
         return list(groups.values())
+
+    def _with_amounts(self, table: Table) -> Table:
+        """With text such as "$12" as a number, in the columns that may hold amounts."""
+        texts = {j: c for j, c in table.texts.items() if table.names[j] not in self._others}
+        read = as_numbers(Table(table.names, table.numbers, texts))
+        assert isinstance(read, Table)
+        return read
+
+
+def _amount(text: str) -> float:
+    return quantity[0] if (quantity := read_quantity(text)) else math.nan
+
+
+def _refuse_long_id(name: Name) -> NoReturn:
+    raise InputError(
+        f"entity {name!r} holds a number too large to tell from its neighbours; "
+        "give ids of 16 digits or more as text"
+    )
 
 
 class Features:
@@ -114,7 +150,7 @@ class Features:
             codes = np.nan_to_num(values[:, j], nan=-1).astype(np.int32)
             texts[len(batch.names) + j], values[:, j] = Coded(codes, self._class_texts)[:], np.nan
         numbers = np.concatenate([batch.numbers, values], axis=1)
-        return Table((*batch.names, *self.names), numbers, texts, batch.dates)
+        return Table((*batch.names, *self.names), numbers, texts, batch.dates, declared=False)
 
     def added_to_row(self, row: Row, figures: list[float]) -> Row:
         event = row | {n: value for n, value in zip(self.names, figures) if value == value}  # noqa: B905
@@ -122,69 +158,3 @@ class Features:
             if figures[j] == figures[j]:
                 event[self.names[j]] = self._class_texts[int(figures[j])]
         return event
-
-
-def without(batch: Batch, is_unwanted: Callable[[Name], bool]) -> Batch:
-    if not isinstance(batch, Table):
-        return [
-            {k: v for k, v in row.items() if not is_unwanted(k)}
-            if any(map(is_unwanted, row))
-            else row
-            for row in batch
-        ]
-    kept = [j for j, name in enumerate(batch.names) if not is_unwanted(name)]
-    if len(kept) == len(batch.names):
-        return batch
-    texts = {k: batch.texts[j] for k, j in enumerate(kept) if j in batch.texts}
-    names = tuple(batch.names[j] for j in kept)
-    return Table(names, batch.numbers.take(kept, axis=1), texts, batch.dates.intersection(names))
-
-
-def weighty_labels(examples: Examples) -> Coded[Label]:
-    """A row of weight 0 is an event like any other, but its label is not heard."""
-    labels = examples.labels
-    if examples.weights is None:
-        return labels
-    return Coded(np.where(examples.weights > 0, labels.codes, -1).astype(np.int32), labels.values)
-
-
-def as_rows(batch: Batch) -> list[Row]:
-    return list(map(batch.row, range(len(batch)))) if isinstance(batch, Table) else batch
-
-
-def joined(batches: Sequence[Batch]) -> Batch:
-    """One batch after another. Tables need not have the same columns."""
-    if len(batches) == 1:
-        return batches[0]
-    tables = [batch for batch in batches if isinstance(batch, Table)]
-    if len(tables) < len(batches):
-        return list(chain.from_iterable(map(as_rows, batches)))
-    names = tuple(dict.fromkeys(chain.from_iterable(table.names for table in tables)))
-    places = {name: j for j, name in enumerate(names)}
-    numbers = np.full((sum(map(len, tables)), len(names)), np.nan)
-    columns: dict[int, list[tuple[int, Coded[str]]]] = {}
-    start = 0
-    for table in tables:
-        own = [places[name] for name in table.names]
-        numbers[start : start + len(table), slice(None) if table.names == names else own] = (
-            table.numbers
-        )
-        for j, column in table.texts.items():
-            columns.setdefault(own[j], []).append((start, column))
-        start += len(table)
-    texts = {j: joined_codes(parts, len(numbers)) for j, parts in columns.items()}
-    return Table(names, numbers, texts, frozenset().union(*(table.dates for table in tables)))
-
-
-def joined_codes(parts: Iterable[tuple[int, Coded[T]]], n_rows: int) -> Coded[T]:
-    """A column from parts that each start at some row."""
-    codes = np.full(n_rows, -1, np.int32)
-    index: dict[T, int] = {}
-    for start, part in parts:
-        own = [index.setdefault(value, len(index)) for value in part.values]
-        codes[start : start + len(part)] = np.array([*own, -1], np.int32)[part.codes]
-    return Coded(codes, list(index))
-
-
-def _places(table: Table) -> dict[Name, int]:
-    return {name: j for j, name in enumerate(table.names)}

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdstream.estimator.base import Estimator
-from sdstream.history.reading import joined, joined_codes, weighty_labels
-from sdstream.inputs.batches import Coded, Floats
+from sdstream.history.batches import joined, joined_codes, weighty_labels
 from sdstream.inputs.examples import Examples
 from sdstream.inputs.rows import Label
+from sdstream.inputs.tables import Coded, Floats
 
 _ANY_LABEL = "no label"
 

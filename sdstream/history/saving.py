@@ -58,7 +58,7 @@ def _within(values: NDArray[Any], low: int, end: int) -> bool:
 
 def renumbered(records: Records, classes: list[int]) -> Records:
     """A copy of the records, for a history in which their classes have these numbers."""
-    records, numbers = records[records["key"] != 0], np.array([*classes, -1], np.int16)
+    records, numbers = records.compress(records["key"] != 0), np.array([*classes, -1], np.int16)
     for field in "label", "undo_label", "classes":
         records[field] = numbers[records[field]]
     records["waiting"] = -1

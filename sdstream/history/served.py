@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from sdstream.inputs.batches import Floats
 from sdstream.inputs.examples import Votes
+from sdstream.inputs.tables import Floats
 from sdstream.native.state import enlarged
 from sdstream.persistence.modelfile import expect, expect_array
 

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from sdstream.errors import InputError, LimitError
-from sdstream.inputs.batches import Batch, Floats, Table
 from sdstream.inputs.rows import Name, Row, read_name
+from sdstream.inputs.tables import Batch, Floats, Table
 from sdstream.protocol.values import read_duration
 
 MOST_ENTITY_COLUMNS = 32

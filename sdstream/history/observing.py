@@ -1,0 +1,156 @@
+"""`observe_one` and `observe_many`, and the history's part in every other method of a model."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from sdstream.errors import expect
+from sdstream.estimator.answers import Answers
+from sdstream.estimator.base import Estimator
+from sdstream.history.events import as_given, event_numbers, numbered, with_long_ids_as_text
+from sdstream.history.history import History
+from sdstream.history.layout import OBSERVE, READ
+from sdstream.history.served import Served
+from sdstream.history.settings import read_entities, read_label_delay
+from sdstream.history.wording import EVENT_NUMBER
+from sdstream.inputs.batches import read_batch
+from sdstream.inputs.columns import Columns
+from sdstream.inputs.examples import Examples, read_examples
+from sdstream.inputs.rows import Name, Row, read_label, read_row, read_weight
+from sdstream.inputs.tables import Batch, Coded, Floats
+from sdstream.persistence.migrations import Saved
+
+
+class Observing(Estimator):
+    """An estimator that takes events: rows that are counted on arrival and labelled later.
+
+    The history's features are ordinary columns, so the learner knows nothing of it.
+    """
+
+    history: History | None
+
+    def __init__(
+        self,
+        balanced: bool,
+        categorical: Sequence[Name],
+        time: Name | None,
+        entities: Sequence[Name],
+        label_delay: int | str | None,
+    ) -> None:
+        super().__init__(balanced, categorical, time)
+        self.entities = read_entities(entities, self.time)
+        self.label_delay = read_label_delay(label_delay, self.time)
+        self.history = None
+        if self.entities:
+            self.history = History(self.entities, self.time, self.label_delay, self.categorical)
+        ignored = self._columns.ignored | {EVENT_NUMBER}
+        self._columns = Columns([*self.categorical, *self.entities], ignored)
+        self._served = Served(self.n_served)
+
+    def observe_one(self, x: Any) -> dict[Any, Any]:
+        """Count an event. Returns `x` with its history's features as of now, and its number.
+
+        Predict from that, and keep it: give it to `learn_one` when its label comes.
+        """
+        row = self._read_row(x)
+        with self._lock:
+            event = row if self.history is None else self.history.take_row(row, OBSERVE)
+            votes = Estimator.answer_batch(self, [event], votes=True).votes
+            assert votes is not None
+            number = self._served.add_one(votes[0])
+        given: dict[Any, Any] = as_given([x], [event], self._is_added)[0]
+        return given | {EVENT_NUMBER: number}
+
+    def observe_many(self, X: Any) -> Any:
+        """`observe_one` for each row in turn. A frame gives a frame, and a list a list."""
+        return as_given(X, self.observe_batch(self._read_batch(X))[0], self._is_added)
+
+    def observe_batch(self, batch: Batch) -> tuple[Batch, Answers]:
+        """`observe_many` for rows that are already read, with the answers that it works out."""
+        with self._lock:
+            self.check_columns(batch)
+            events = batch if self.history is None else self.history.observe(batch)
+            answers = Estimator.answer_batch(self, events, votes=True)
+            assert answers.votes is not None
+            return numbered(events, self._served.add(answers.votes)), answers
+
+    def _read_row(self, x: Any) -> Row:
+        return read_row(with_long_ids_as_text(x, self.entities) if type(x) is dict else x)
+
+    def _read_batch(self, X: Any) -> Batch:
+        return read_batch(with_long_ids_as_text(X, self.entities) if self.entities else X)
+
+    def _is_added(self, name: Name) -> bool:
+        return name == EVENT_NUMBER if self.history is None else self.history.is_feature(name)
+
+    def _answer(self, x: Any) -> list[float]:
+        if self.history is not None:
+            x = self.history.take_row(self._read_row(x), READ)
+        return Estimator._answer(self, x)
+
+    def answer_batch(self, batch: Batch, votes: bool = False, reasons: bool = False) -> Answers:
+        with self._lock:
+            if self.history is not None:
+                self.check_columns(batch)
+                batch = self.history.read(batch)
+            return super().answer_batch(batch, votes, reasons)
+
+    def learn_one(self, x: Any, y: Any, w: float = 1.0) -> None:
+        """Learn that row `x` has class `y`. The weight `w` is relative to other rows' weights."""
+        if self.history is None and not self._served.count:
+            return Estimator.learn_one(self, x, y, w)
+        row, label, w = self._read_row(x), read_label(y), read_weight(w)
+        with self._lock:
+            self.check_labels([label])
+            if self.history is not None and (w or not self.history.is_event(row)):
+                row = self.history.take_row(row, OBSERVE, label if w else None)
+            votes = self._served.take_one(row.get(EVENT_NUMBER))
+            if votes is None:
+                return Estimator.learn_one(self, row, label, w)
+            labels = Coded(np.zeros(1, np.int32), [label])
+            examples = Examples([row], labels, None if w == 1 else np.array([w]), votes)
+            Estimator.learn_examples(self, examples)
+
+    def learn_examples(self, examples: Examples, predict: bool = False) -> Floats:
+        with self._lock:
+            if not examples.observed and self.history is not None:
+                labels = examples.labels
+                self.check_labels([labels.values[i] for i in np.unique(labels.codes).tolist()])
+                self._columns.note_width(examples.batch)
+                examples = self.history.backfill(examples)
+            if examples.votes is None and self._served.count:
+                examples = replace(examples, votes=self._served.take(event_numbers(examples.batch)))
+            return super().learn_examples(examples, predict)
+
+    def describe(self) -> dict[str, Any]:
+        description = super().describe()
+        if self.history is not None:
+            description["entities"] = len(self.history)
+            description["memory_bytes"] += self.history.memory_bytes
+        description["memory_bytes"] += self._served.memory_bytes
+        return description
+
+    def freeze(self, history: Any = None) -> Saved:
+        with self._lock:
+            state = super().freeze(history)
+            frozen = state["history"]
+            return state | {"history": frozen and frozen.state, "served": self._served.state()}
+
+    @classmethod
+    def from_state(cls, state: Saved) -> Self:
+        model = super().from_state(state)
+        expect((model.history is None) == (state["history"] is None), "the entities' history")
+        if model.history is not None:
+            model.history.restore(state["history"])
+        if "served" in state:  # the first release had no events
+            model._served.restore(state["served"])
+        return model
+
+    @classmethod
+    def warm_up(cls) -> None:
+        super().warm_up()
+        history, other = History(["a"], label_delay=1), History(["a"])
+        history.backfill(read_examples([{"a": 1}, {"a": 1}], [0, 1]))
+        other.merge([history])
