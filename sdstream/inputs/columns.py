@@ -326,10 +326,11 @@ class Columns:
         is_live = np.isin(known, np.concatenate([known[:0], *live]))
         return dict(compress(self.words.items(), is_live.tolist()))
 
-    def texts(self) -> dict[int, str]:
-        """The text of each learned category, by its cell's bits as an int64."""
-        bits = np.fromiter(self.words.values(), np.float64).view(np.int64).tolist()
-        return {code: text for code, text in zip(bits, self.words, strict=True) if text is not None}
+    def texts(self, among: Floats | None = None) -> dict[int, str]:
+        """The text of each learned category, or of those in some cells, by its bits as an int64."""
+        words = self.words if among is None else self._held_words([among])
+        bits = np.fromiter(words.values(), np.float64).view(np.int64).tolist()
+        return {code: text for code, text in zip(bits, words, strict=True) if text is not None}
 
     # Saving
 
