@@ -148,6 +148,9 @@ class Estimator(base.Classifier):
         """`_predict`, for a model that also uses the rows' text, or fills in votes or shares."""
         self._predict(cells, answers.proba)
 
+    def _read_batch(self, X: Any) -> Batch:
+        return read_batch(X)
+
     def _read_text(self, x: Any) -> None:
         """Take what the cells leave out from the row that is now in `self._columns.row`."""
 
@@ -229,7 +232,7 @@ class Estimator(base.Classifier):
 
     def reasons_one(self, x: Any, top: int = 5) -> dict[Name, float]:
         """The `top` features that weigh most in the answer for `x`, with their signed shares."""
-        return self.reasons_many([read_row(x)], top)[0]
+        return self.reasons_many([x], top)[0]
 
     def _answer(self, x: Any) -> list[float]:
         """The probabilities by class number."""
@@ -350,13 +353,13 @@ class Estimator(base.Classifier):
 
     def learn_many(self, X: Any, y: Any, w: Any = None) -> None:
         """Learn a dataframe, 2-D array or list of rows, exactly as `learn_one` would in turn."""
-        examples = read_examples(X, y, w)
+        examples = read_examples(self._read_batch(X), y, w)
         self.check_columns(examples.batch)
         self.learn_examples(examples)
 
     def predict_then_learn_many(self, X: Any, y: Any, w: Any = None) -> Any:
         """Learn the rows, and return each one's label as predicted just before learning it."""
-        examples = read_examples(X, y, w)
+        examples = read_examples(self._read_batch(X), y, w)
         with self._lock:
             self.check_columns(examples.batch)
             proba = self.learn_examples(examples, predict=True)
@@ -365,18 +368,18 @@ class Estimator(base.Classifier):
     def predict_proba_many(self, X: Any) -> Any:
         """A column per class: a frame like `X`, or an array in the order of `classes`."""
         with self._lock:
-            return probabilities_like(X, self.classes, self.predict_batch(read_batch(X)))
+            return probabilities_like(X, self.classes, self.predict_batch(self._read_batch(X)))
 
     def predict_many(self, X: Any) -> Any:
         """Each row's likeliest class: a series like `X`'s columns, or an array."""
         with self._lock:
-            return labels_like(X, self.classes, self.predict_batch(read_batch(X)))
+            return labels_like(X, self.classes, self.predict_batch(self._read_batch(X)))
 
     def reasons_many(self, X: Any, top: int = 5) -> list[dict[Name, float]]:
         """`reasons_one` for each row."""
         if not self.has_shares:
             raise InputError(f"a model of kind {self.kind} gives no reasons; use explain_one")
-        batch, top = read_batch(X), whole("top", top, 0, MAX_FEATURES)
+        batch, top = self._read_batch(X), whole("top", top, 0, MAX_FEATURES)
         with self._lock:
             self.check_columns(batch)
             step = self._chunk_rows()  # the shares of all rows at once could fill the memory

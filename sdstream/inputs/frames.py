@@ -11,7 +11,7 @@ from sdstream.inputs.tables import Batch, Coded, Floats, Sparse, Table, from_col
 
 
 def read_frame(X: Any) -> Batch:
-    frame = _frame(X)
+    frame = as_frame(X)
     if frame is None:
         raise InputError(
             f"a batch must be a dataframe, a 2-D array or a list of rows, not a {type(X).__name__}"
@@ -37,7 +37,7 @@ def labels_like(X: Any, classes: Sequence[Label], proba: Floats) -> Any:
         labels = np.array(classes)[best]
     else:
         labels = np.array([*classes, None], object)[best]
-    frame = _frame(X)
+    frame = as_frame(X)
     if frame is None:
         return labels
     import narwhals.stable.v2 as nw
@@ -52,7 +52,7 @@ def labels_like(X: Any, classes: Sequence[Label], proba: Floats) -> Any:
 
 def probabilities_like(X: Any, classes: Sequence[Label], proba: Floats) -> Any:
     """A frame of `X`'s kind with a column per class, or else the array as it is."""
-    frame = _frame(X)
+    frame = as_frame(X)
     if frame is None:
         return proba
     import narwhals.stable.v2 as nw
@@ -63,7 +63,8 @@ def probabilities_like(X: Any, classes: Sequence[Label], proba: Floats) -> Any:
     return nw.from_dict(columns, backend=frame.implementation).to_native()
 
 
-def _frame(X: Any) -> Any:
+def as_frame(X: Any) -> Any:
+    """`X` as narwhals' frame, or None if it is no frame."""
     if isinstance(X, np.ndarray | list | tuple | Table) or hasattr(type(X), "tocsr"):
         return None
     import narwhals.stable.v2 as nw
@@ -104,3 +105,6 @@ def _column(column: Any) -> Any:
     if column.dtype in (nw.Date, nw.Datetime) and not column.null_count():
         return column.dt.timestamp("us").to_numpy().astype("datetime64[us]")
     return column.to_list()
+
+
+_frame = as_frame
