@@ -173,7 +173,9 @@ def read_weight(w: Any) -> float:
 
 def sorted_labels(labels: Iterable[Label]) -> list[Label]:
     """In the order of a model's `classes`: numbers and bools by value, and then text."""
-    return sorted(labels, key=lambda label: (isinstance(label, str), label))
+    labels = list(labels)
+    texts = [label for label in labels if isinstance(label, str)]
+    return [*sorted(label for label in labels if not isinstance(label, str)), *sorted(texts)]
 
 
 def check_classes(labels: list[Label]) -> None:
@@ -181,7 +183,8 @@ def check_classes(labels: list[Label]) -> None:
     distinct = dict.fromkeys(labels)
     if len(distinct) > MAX_CLASSES:
         raise LimitError(f"that makes {len(distinct):,} classes; the limit is {MAX_CLASSES:,}")
-    for label in distinct:
+    kinds = set(map(type, distinct))
+    for label in distinct if str in kinds and len(kinds) > 1 else ():
         if isinstance(label, str):
             continue
         spellings = {str(int(label)), f"{int(label)}.0"}
