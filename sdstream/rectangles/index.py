@@ -14,6 +14,7 @@ from sdstream.native.vectors import load, store, zeros
 from sdstream.rectangles.bins import Bins, unusual
 
 BLOCK = 512  # rectangles in one vector
+MOST_SLOTS = 1 << 16  # a cover lists them in 16 bits
 EXTRA_LINES = 5  # the four bits of the count, and the vacant slots
 MOST_TESTS = 15  # features that one rectangle may test, for the count to fit
 

@@ -15,9 +15,10 @@ from sdstream.rectangles.ring import Ring, last_rows, slot_of
 RING_BYTES = 8 << 20  # wide rows get shorter rings
 SHORTEST_RING = 2_048
 CELL_BYTES = 2 << 20
+MOST_NUMBER_LINES = 32_768  # past which very wide rows get fewer bins, to bound the index
 
 
-_GOLDEN = 0.6180339887
+GOLDEN = 0.6180339887  # the fractions of its multiples spread evenly, in step with no cycle
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def sample_rows(ring: Ring) -> I64:
     classes = ring.classes[rows % len(ring.classes)]
     odds = np.cumsum(1 / np.bincount(classes)[classes])
     by_class = np.searchsorted(odds, np.linspace(0, odds[-1], 256, endpoint=False))
-    spread = np.arange(1_024) * _GOLDEN % 1 * len(rows)  # in step with no daily cycle
+    spread = np.arange(1_024) * GOLDEN % 1 * len(rows)
     return rows.take(np.concatenate([spread.astype(np.int64), by_class]))
 
 
@@ -77,7 +78,8 @@ def recut(
     """After `move_cells`, choose bins and bring the ring to them, with room for `wanted` rows."""
     columns = sort_columns(ring.cells[sample_rows(ring) % len(ring.cells)])
     if ring.rows:
-        most = min(max(number_bins // max(int((old.numbers > 8).sum()), 1), 32), 200)
+        least = min(max(MOST_NUMBER_LINES // max(int((old.numbers > 4).sum()), 1), 6), 32)
+        most = min(max(number_bins // max(int((old.numbers > 8).sum()), 1), least), 200)
         bins = choose_bins(old, kept, columns, most, is_young=ring.rows <= 1_024)
     else:
         bins = blank_bins(len(kept))

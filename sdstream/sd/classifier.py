@@ -1,32 +1,44 @@
 """The estimator around the kernels."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from threading import Thread
 from typing import Any
 
 import numpy as np
 
-from sdstream.estimator.base import Classes, Estimator
+from sdstream.estimator.answers import Answers, Schedule
+from sdstream.estimator.base import Classes
 from sdstream.estimator.locking import signals_held
 from sdstream.estimator.settings import one_of, whole
 from sdstream.explain.explanation import MOST_RULES, Explanation, Rule
-from sdstream.inputs.batches import Floats
-from sdstream.inputs.rows import Name
+from sdstream.history.observing import Observing
+from sdstream.inputs.cells import are_among
+from sdstream.inputs.examples import Examples
+from sdstream.inputs.rows import Name, read_row
+from sdstream.inputs.tables import Batch, Floats
 from sdstream.native.rng import check_seed, seeded
-from sdstream.native.state import U64x2
+from sdstream.native.state import I32, U64x2
 from sdstream.rectangles import workers
 from sdstream.rectangles.covers import cover_words
 from sdstream.rectangles.handover import IDLE, RUNNING
+from sdstream.rectangles.recut import kept_columns
 from sdstream.sd import inspection, layout, learner, saving
+from sdstream.sd.answers import Rows, predict
+from sdstream.sd.erasure import erase
 from sdstream.sd.job import work
-from sdstream.sd.learner import Rows
-from sdstream.sd.pairs import derive_all
+from sdstream.sd.migrations import from_first_release
+from sdstream.sd.mix import N_SERVED
+from sdstream.sd.pairs import calendar_pairs, derive_all, is_sum
+from sdstream.sd.runs import Held, HeldRow
 from sdstream.sd.sizes import SIZES
+from sdstream.sd.texts import NO_TEXTS, pack_texts, read_texts, row_texts, texts_of_row
 
 SHARED_ROWS = 1_024  # from which a batch of predictions is worth another thread
+WORKER_ROWS = 200  # before these, rounds are too short to be worth handing over
+NEW_FEATURE_ROWS = 64  # at least, that a new feature is watched for before it gets its bins
 
 
-class SDClassifier(Estimator):
+class SDClassifier(Observing):
     """Stochastic discrimination on a stream: thousands of random rectangles that vote.
 
     Parameters
@@ -44,6 +56,13 @@ class SDClassifier(Estimator):
         cost of precision and of probabilities that match the true rates.
     categorical
         Features whose numbers are only codes, such as postcodes.
+    entities
+        Features that name a card, a shop or a user. The model keeps a history of each.
+    time
+        The feature that holds each event's time.
+    label_delay
+        How late labels come, as a duration such as "7d" or a number of rows. When past rows are
+        learned, the history sees each label only after that long, as it would have live.
 
     Examples
     --------
@@ -60,6 +79,9 @@ class SDClassifier(Estimator):
     """
 
     kind = "sd"
+    n_served = N_SERVED
+    has_shares = keeps_schedules = reads_time = True
+    migrations = (from_first_release,)
 
     def __init__(
         self,
@@ -68,24 +90,31 @@ class SDClassifier(Estimator):
         background: bool = True,
         balanced: bool = False,
         categorical: Sequence[Name] = (),
+        entities: Sequence[Name] = (),
+        time: Name | None = None,
+        label_delay: int | str | None = None,
     ) -> None:
-        super().__init__(balanced, categorical)
+        super().__init__(balanced, categorical, time, entities, label_delay)
         self.size = one_of("size", size, tuple(SIZES))
         self.seed = check_seed(seed)
         self.background = one_of("background", background, (True, False))
         self._learner = layout.make_learner(SIZES[size], seeded(seed))
+        self._held = Held(self._learner.runs)
+        # The votes of the last single row that was answered, and those of the next to be learned.
+        self._row_votes, self._told_votes = np.full((2, N_SERVED), np.nan, np.float32)
         self._named = 0  # columns that have held a feature
+        self._text_columns: dict[Name, int] = {}
+        self._row_texts: list[tuple[int, str]] = []
         self._bind_row()
 
     def explain_one(self, x: Any, top: int = 5) -> Explanation:
-        """The `top` rectangles that weigh most in the answer for `x`, and the rest of its score."""
+        """The `top` rules that weigh most in the answer for `x`, and the rest of its score."""
         top = whole("top", top, 0, MOST_RULES)
         with self._lock:
             if not (proba := self._answer(x)):
                 return Explanation(None, 0.0, None, 0.0, [], {})
-            shift = -np.log(self._totals + 1)  # all zero unless balanced
             return inspection.explain(
-                self._learner, self._columns, self.classes, np.array(proba), shift, top
+                self._learner, self._columns, self._labels, np.array(proba), self._shift(), top
             )
 
     def strongest_rules(self, top: int = 10) -> list[Rule]:
@@ -94,7 +123,7 @@ class SDClassifier(Estimator):
         with self._lock:
             if not self.classes:
                 return []
-            return inspection.strongest_rules(self._learner, self._columns, self.classes, top)
+            return inspection.strongest_rules(self._learner, self._columns, self._labels, top)
 
     def feature_importances(self) -> dict[Name, float]:
         """Each feature's share of what is lost when it is shuffled among recent rows."""
@@ -104,114 +133,259 @@ class SDClassifier(Estimator):
             shares = inspection.importances(self._learner, self._columns.width).tolist()
             return dict(sorted(zip(self.features, shares, strict=False), key=lambda item: -item[1]))
 
+    def _shift(self) -> Floats:
+        """What balancing adds to each class's score; all zero unless the model is balanced."""
+        return -np.log(self._totals + 1)
+
+    # Columns and classes
+
     def _reshape(self, width: int, n_classes: int, renamed: list[int]) -> None:
-        model, size = self._learner, SIZES[self.size]
+        model, core = self._learner, self._learner.core
         cleared = [slot for slot in renamed if slot < self._named]
-        self._named = len(self._columns.slots)
-        if cleared or width != len(model.bins.numbers) - len(model.pairs) or not model.n_classes:
+        self._named, old_width = len(self._columns.slots), layout.n_features(model)
+        calendar = core.pairs[~is_sum(core.pairs)]
+        has_dates = np.array_equal(calendar, calendar_pairs(self._dates()))
+        if cleared or width != old_width or not core.n_classes or not has_dates:
             self._settle()
-            layout.lay_out(model, size, width, n_classes, cleared)
-        elif n_classes != model.n_classes:
+            self._lay_out(kept_columns(old_width, width, cleared), n_classes)
+        elif layout.class_capacity(n_classes) != core.capacity:
             self._settle()
-            layout.resize_tables(model, len(model.votes), n_classes)
-            layout.make_room(model, size)
+            layout.resize(model, len(core.job.born), n_classes)
+            layout.make_room(model, SIZES[self.size])
+        elif n_classes != core.n_classes:
+            workers.finish_here(work, core.job)
+            layout.resize(model, len(core.job.born), n_classes)
         if renamed:
-            model.next_recut = min(model.next_recut, model.ring.rows + max(64, width))
+            model.next_recut = min(model.next_recut, core.ring.rows + max(NEW_FEATURE_ROWS, width))
+            layout.name_columns(core, self.features)
+            self._find_text_columns()
+        model.reading.is_current = 0
         self._bind_row()
+
+    def _keep_columns(self, kept: I32) -> None:
+        self._settle()
+        self._named = len(kept)
+        self._lay_out(kept, len(self.classes))
+        self._bind_row()
+
+    def _lay_out(self, kept: I32, n_classes: int) -> None:
+        columns = self._columns
+        declared = [columns.slots[name] for name in self._declared() & columns.slots.keys()]
+        features = layout.Features(columns.names, self._dates(), declared, columns.texts)
+        layout.lay_out(self._learner, SIZES[self.size], features, kept, n_classes)
+        self._held.move_columns(kept)
+        self._find_text_columns()
+
+    def _declared(self) -> set[Name]:
+        return {*self.categorical, *self.entities}
+
+    def _dates(self) -> list[int]:
+        slots, dates = self._columns.slots, self._columns.dates
+        timed = dates if self.time is None else dates | {self.time}
+        return sorted(slots[name] for name in timed & slots.keys())
+
+    def _find_text_columns(self) -> None:
+        plain, declared = set(self._learner.sparse.plain.tolist()), self._declared()
+        slots = self._columns.slots.items()
+        self._text_columns = {
+            n: slot for n, slot in slots if slot not in plain and n not in declared
+        }
+        self._reads_text = bool(self._text_columns)
+        self._bind_texts([])
+
+    def _erase(self, slot: int, cells: Floats) -> None:
+        self._settle()
+        erase(self._learner, slot, cells)
+        self._held.keep(~are_among(self._held.cells(self._columns.width)[:, slot].copy(), cells))
+        self._keep_columns(np.arange(layout.n_features(self._learner), dtype=np.int32))
+
+    # Single rows
 
     def _bind_row(self) -> None:
         cells, out = self._columns.row, np.empty((1, len(self.classes)))
-        self._asked = Rows(cells=cells, out=out)
-        self._told = Rows(cells=cells, classes=np.zeros(1, np.int32), weights=np.zeros(1))
+        self._asked = Rows(cells=cells, out=out, texts=NO_TEXTS)
+        self._told = Rows(
+            cells=cells, classes=np.zeros(1, np.int32), weights=np.zeros(1), texts=NO_TEXTS
+        )
+        self._asked.served, self._told.served = self._row_votes[None], self._told_votes[None]
+        self._row_texts = []
         # Python reads and writes single numbers faster through these than through numpy.
         self._views: tuple[Any, ...] = self._told.classes.data, self._told.weights.data, out[0].data
+
+    def _read_text(self, x: Any) -> None:
+        self._bind_texts(row_texts(read_row(x), self._text_columns))
+
+    def _bind_texts(self, found: list[tuple[int, str]]) -> None:
+        if found != self._row_texts:
+            self._row_texts = found
+            self._asked.texts = self._told.texts = pack_texts([len(found)], found)
 
     def _learn_row(self, number: int, weight: float) -> None:
         classes, weights, _ = self._views
         classes[0], weights[0] = number, weight
-        if learner.learn(self._learner.address, self._told.address, 0):
-            self._between_rounds()
+        if (start := learner.learn(self._learner.address, self._told.address, 0, 0)) >= 0:
+            self._run(self._told, start)
 
     def _predict_row(self) -> list[float]:
         model = self._learner
-        learner.predict(model.address, model.reading.address, self._asked.address)
+        predict(model.address, model.reading.address, self._asked.address)
         proba: list[float] = self._views[2].tolist()
         return proba
 
-    def _learn(self, cells: Floats, classes: Classes, weights: Floats, out: Floats) -> None:
-        rows, done = Rows(cells=cells, classes=classes, weights=weights, out=out), 0
-        while done := learner.learn(self._learner.address, rows.address, done):
-            self._between_rounds()
+    # Learning
 
-    def _between_rounds(self) -> None:
-        model = self._learner
-        if model.job.status[0] == IDLE:
-            with self._changing():
-                layout.lay_out(model, SIZES[self.size], self._columns.width, model.n_classes, [])
-                learner.next_round(model.address, True)
+    def _learn(self, cells: Floats, classes: Classes, weights: Floats, out: Floats) -> None:
+        self._run(Rows(cells=cells, classes=classes, weights=weights, out=out, texts=NO_TEXTS))
+
+    def _learn_examples(
+        self,
+        examples: Examples,
+        cells: Floats,
+        classes: Classes,
+        weights: Floats,
+        out: Floats,
+        schedule: Schedule | None,
+    ) -> None:
+        rows, asked = Rows(cells=cells, classes=classes, weights=weights, out=out), None
+        if examples.votes is not None:
+            rows.served = np.require(examples.votes, np.float32, ["C", "W"])
+        if examples.replaced is not None:
+            rows.replaced = self._class_numbers(examples.replaced)
+        if schedule:
+            asked = self._questions(self._encode(schedule.batch), schedule.answers)
+            asked.arrived = schedule.arrived
+
+        def bind_texts() -> None:
+            rows.texts = read_texts(examples.batch, self._text_columns)
+            if asked and schedule:
+                asked.texts = read_texts(schedule.batch, self._text_columns)
+
+        bind_texts()
+        self._run(rows, asked=asked, bind_texts=bind_texts)
+
+    def _run(
+        self,
+        rows: Rows,
+        start: int | None = None,
+        asked: Rows | None = None,
+        bind_texts: Callable[[], None] | None = None,
+    ) -> None:
+        """Learn rows, and do what the kernel stops for. `start` is where it has already stopped."""
+        model, address = self._learner, asked.address if asked else 0
+        if start is None:
+            start = learner.learn(model.address, rows.address, 0, address)
+        while start != learner.FINISHED:
+            text_columns = self._text_columns
+            if model.needs != learner.NEW_ROUND or model.core.job.status[0] == IDLE:
+                with self._changing():
+                    self._meet_needs(rows, start - 1)
+            if model.wants_worker and not model.core.job.has_worker:
+                workers.pool.call(work, model.core.job)
+            if bind_texts and text_columns != self._text_columns:
+                bind_texts()
+            start = learner.learn(model.address, rows.address, start, address)
+
+    def _meet_needs(self, rows: Rows, last: int) -> None:
+        model, needs = self._learner, self._learner.needs
+        if needs & learner.NEW_ROUND and model.core.job.status[0] == IDLE:
+            self._lay_out(np.arange(self._columns.width, dtype=np.int32), len(self.classes))
+            learner.next_round(model.address, True)
             self._consider_workers()
-        if model.wants_worker and not model.job.has_worker:
-            workers.pool.call(work, model.job)
+        if needs & learner.ROOM:
+            model.sparse.grow(model.core, layout.room_of(model.reading, type(model.sparse)))
+        if needs & learner.HOLD:
+            label, weight = int(rows.classes[last]), float(rows.weights[last])
+            texts = texts_of_row(rows.texts, last)
+            self._held.add(HeldRow(rows.cells[last].copy(), texts, label, weight))
+        while needs & learner.RELEASE and model.runs.due >= 1:
+            cells, texts, label, weight = self._held.take()
+            released = Rows(cells=cells[None], texts=pack_texts([len(texts)], texts), is_released=1)
+            released.classes, released.weights = np.array([label], np.int32), np.array([weight])
+            model.reading.is_current = 0
+            self._run(released)
 
     def _consider_workers(self) -> None:
-        """Early rounds are too short to be worth handing over."""
-        is_worthwhile = self._learner.ring.rows >= 200 and workers.n_threads() > 0
+        is_worthwhile = self._learner.core.ring.rows >= WORKER_ROWS and workers.n_threads() > 0
         self._learner.wants_worker = self.background and is_worthwhile
 
     def _settle(self) -> None:
         """Install the job in flight early, so that the arrays may be laid out anew."""
-        workers.finish_here(work, self._learner.job)
+        workers.finish_here(work, self._learner.core.job)
         learner.next_round(self._learner.address, False)
 
+    # Answering
+
     def _predict(self, cells: Floats, out: Floats) -> None:
+        self._answer_rows([], cells, Answers(out))
+
+    def _questions(self, cells: Floats, answers: Answers) -> Rows:
+        rows = Rows(cells=cells, out=answers.proba)
+        if answers.votes is not None:
+            rows.served = answers.votes
+        if answers.shares is not None:
+            rows.shares, rows.shift = answers.shares, self._shift()
+        return rows
+
+    def _answer_rows(self, batch: Batch, cells: Floats, answers: Answers) -> None:
         model, n = self._learner, 1
         if self.background and len(cells) >= SHARED_ROWS:
             n = min(workers.n_threads() + 1, 2 * len(cells) // SHARED_ROWS)
 
-        def predict(k: int) -> None:
+        def answer(k: int) -> None:
             part = slice(k * len(cells) // n, (k + 1) * len(cells) // n)
-            rows = Rows(cells=cells[part], out=out[part])
-            learner.predict(model.address, readings[k].address, rows.address)
+            rows = self._questions(cells[part], answers.rows(part))
+            rows.texts = (
+                read_texts(batch[part], self._text_columns) if self._reads_text else NO_TEXTS
+            )
+            predict(model.address, readings[k].address, rows.address)
 
         readings = [model.reading, *(layout.make_reading(model) for _ in range(n - 1))]
         if n == 1:
-            return predict(0)
-        threads = [Thread(target=predict, args=[k]) for k in range(1, n)]
+            return answer(0)
+        threads = [Thread(target=answer, args=[k]) for k in range(1, n)]
         with signals_held():
             for thread in threads:
                 thread.start()
-            predict(0)
+            answer(0)
             for thread in threads:
                 thread.join()
 
+    # What the model says of itself
+
     def room(self) -> int:
-        model = self._learner
-        is_running = RUNNING in (model.job.status[0], model.job.rehearsal_status[0])
-        return model.round_end - model.ring.rows - is_running
+        model, job = self._learner, self._learner.core.job
+        is_running = RUNNING in (job.status[0], job.rehearsal_status[0])
+        return max(model.round_end - model.core.ring.rows, 1) - is_running
 
     def describe(self) -> dict[str, Any]:
-        job = self._learner.job
+        job = self._learner.core.job
         return super().describe() | {
             "rectangles": job.n_live,
             "rectangles_grown": job.n_grown,
             "rectangles_retired": job.n_grown + 1 - job.n_live,
+            "terms": self._learner.sparse.vocabulary.size,
+            "rows_queued": len(self._held.rows),
         }
 
     def _covers(self, cells: Floats) -> U64x2:
-        model = self._learner
-        cells = np.pad(cells, ((0, 0), (0, len(model.pairs))))
-        derive_all(model.pairs, cells)
-        return cover_words(model.bins, model.job.indexes[model.job.live], cells)
+        core = self._learner.core
+        cells = np.pad(cells, ((0, 0), (0, len(core.pairs))))
+        derive_all(core.pairs, cells)
+        return cover_words(core.bins, core.job.indexes[core.job.live], cells)
 
     def _held_cells(self) -> Iterable[Floats]:
-        return self._learner.ring.cells, self._learner.bins.marks
+        core = self._learner.core
+        return core.ring.cells, core.bins.marks, self._held.cells(layout.n_features(self._learner))
 
     def _state(self) -> dict[str, Any]:
-        workers.finish_here(work, self._learner.job)
-        return saving.state_of(self._learner)
+        workers.finish_here(work, self._learner.core.job)
+        return saving.state_of(self._learner) | {"held": self._held.state(self._columns.width)}
 
     def _restore(self, state: dict[str, Any]) -> None:
-        size, self._named = SIZES[self.size], len(self._columns.slots)
-        self._learner = saving.restore(state, size, self._columns.width, len(self.classes))
+        width, n_classes, self._named = self._columns.width, len(self.classes), len(self.features)
+        self._learner = saving.restore(state, SIZES[self.size], self.features, width, n_classes)
+        self._held = Held(self._learner.runs)
+        self._held.restore(state["held"], width, n_classes)
         self._bind_row()
+        self._find_text_columns()
         self._consider_workers()

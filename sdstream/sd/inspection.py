@@ -12,8 +12,12 @@ from sdstream.inputs.rows import Label
 from sdstream.native.state import F64, I64, U16, F64x2, U64x2
 from sdstream.rectangles.index import EXTRA_LINES
 from sdstream.rectangles.ring import last_rows
-from sdstream.sd import layout, mix
-from sdstream.sd.learner import COUNT_FLOOR, Learner, Rows, predict
+from sdstream.sd import layout
+from sdstream.sd.answers import Learner, Rows, predict
+from sdstream.sd.ballot import N_SCORES, SCORES
+from sdstream.sd.texts import NO_TEXTS
+from sdstream.sd.votes.neighbours import Neighbours
+from sdstream.sd.votes.rectangles import COUNT_FLOOR
 
 MOST_SHUFFLED = 64  # features whose importance is measured; the others' is taken as zero
 
@@ -23,37 +27,42 @@ def explain(
 ) -> Explanation:
     """Of the row that was read last. `shift` is what balancing added to each class's score."""
     reading, n = model.reading, len(classes)
-    scores = reading.scores.reshape(mix.N_VOTES + 1, -1)[:, :n].astype(np.float64)
+    scores = reading.scores.reshape(N_SCORES + 1, -1)[:, :n].astype(np.float64)
     best = int(proba.argmax())
     if n == 1:
         return Explanation(classes[best], 1.0, None, 0.0, [], {})
     final = scores[-1] + shift
     rival = int(np.where(np.arange(n) == best, -np.inf, final).argmax())
-    leads = model.mix.weights[: mix.N_VOTES] * (scores[:-1, best] - scores[:-1, rival])
+    leads = model.mix.weights[:N_SCORES] * (scores[:-1, best] - scores[:-1, rival])
 
     slots = reading.cover.ids[: reading.cover.size].astype(np.int64)
-    counts, recent, settled = _tables(model, slots)
+    counts, recent, settled = model.rectangles.votes_of(slots, len(classes))
     # The count vote is a log of summed counts. Each rectangle's part of that lead is its part of
     # the difference between the two sums.
     shares = counts.sum(axis=0) / (counts.sum() + 1e-30) + COUNT_FLOOR / n
     gap = shares[best] - shares[rival]
     slope = np.log(shares[best] / shares[rival]) / gap if abs(gap) > 1e-9 else 1 / shares[best]
     weights = model.mix.weights
-    per_class = weights[mix.COUNTS] * slope * counts / (counts.sum() + 1e-30)
-    per_class += weights[mix.RECENT] * recent + weights[mix.SETTLED] * settled
+    per_class = weights[SCORES.index("counts")] * slope * counts / (counts.sum() + 1e-30)
+    per_class += (
+        weights[SCORES.index("recent")] * recent + weights[SCORES.index("settled")] * settled
+    )
     votes = per_class[:, best] - per_class[:, rival]
 
     # Growth makes many near copies, each with a small vote. Those that test the same features
     # and vote the same way are one rule, worded as the one that the counts best bear out.
-    index = model.job.indexes[model.job.live]
+    index = model.core.job.indexes[model.core.job.live]
     tested, alike = _tested(model, index, slots), dict[tuple[bytes, bool], list[int]]()
     for k in np.argsort(-abs(votes), kind="stable").tolist():
         alike.setdefault((tested[k].tobytes(), votes[k] > 0), []).append(k)
     chosen = sorted(alike.values(), key=lambda ks: -abs(votes[ks].sum()))[:top]
     chosen.sort(key=lambda ks: -votes[ks].sum())
-    wording, rules = Wording(model.bins, model.ring, columns, reading.row[0], model.pairs), []
+    wording, rules = (
+        Wording(model.core.bins, model.core.ring, columns, reading.row[0], model.core.pairs),
+        [],
+    )
     for ks in chosen:
-        held = counts[ks] / model.count_gains[slots[ks], None]
+        held = counts[ks] / model.rectangles.count_gains[slots[ks], None]
         favoured = held[:, best if votes[ks[0]] > 0 else rival]
         slot = slots[ks[np.argmax(favoured * (favoured / (held.sum(axis=1) + 1)) ** 2)]]
         text = wording.rectangle(index, slot)
@@ -65,8 +74,9 @@ def explain(
 
     score = float(final[best] - final[rival])
     rest = {
-        "nearby rows": float(leads[: mix.N_NEIGHBOUR_VOTES].sum()),
-        "the linear vote": float(leads[mix.LINEAR]),
+        "nearby rows": float(leads[: len(Neighbours.first_weights)].sum()),
+        "the linear vote": float(leads[SCORES.index("linear")]),
+        "single values and words": float(leads[SCORES.index("sparse")]),
         "the classes' base rates": float(model.mix.offsets[best] - model.mix.offsets[rival]),
         "balancing the classes": float(shift[best] - shift[rival]),
     }
@@ -80,14 +90,17 @@ def strongest_rules(
     model: Learner, columns: Columns, classes: Sequence[Label], top: int
 ) -> list[Rule]:
     """For each class, the rectangles that hold many of its recent rows and few others."""
-    slots = np.arange(model.job.n_live)
-    counts = _tables(model, slots)[0] / model.count_gains[slots, None]
+    slots = np.arange(model.core.job.n_live)
+    counts = (
+        model.rectangles.votes_of(slots, len(classes))[0]
+        / model.rectangles.count_gains[slots, None]
+    )
     priors = (counts[0] + 1) / (counts[0] + 1).sum()
     rates = (counts + 4 * priors) / (counts.sum(axis=1, keepdims=True) + 4)
     lifts = np.log(rates / priors)
     strengths = np.sqrt(counts) * rates * lifts
-    wording = Wording(model.bins, model.ring, columns, None, model.pairs)
-    index, rules = model.job.indexes[model.job.live], list[Rule]()
+    wording = Wording(model.core.bins, model.core.ring, columns, None, model.core.pairs)
+    index, rules = model.core.job.indexes[model.core.job.live], list[Rule]()
     for c in range(len(classes)):
         found: dict[str, Rule] = {}
         for slot in np.argsort(-strengths[:, c], kind="stable")[: 8 * top].tolist():
@@ -104,14 +117,14 @@ def importances(model: Learner, width: int) -> F64:
     """Each column's share of the accuracy (by Brier score) lost when it is shuffled."""
     relevance = layout.relevance(model)
     for side in range(2):
-        np.add.at(relevance, model.pairs[:, side], relevance[width:])
+        np.add.at(relevance, model.core.pairs[:, side], relevance[width:])
     features = np.argsort(-relevance[:width], kind="stable")[:MOST_SHUFFLED]
     cells, classes = recent_rows(model, max(16_384 // max(len(features), 1), 512))
-    reading, truth = layout.make_reading(model), np.eye(model.n_classes)[classes]
+    reading, truth = layout.make_reading(model), np.eye(model.core.n_classes)[classes]
     reading.margin = 0  # these rows would be their own nearest neighbours
 
     def loss(rows: F64x2) -> float:
-        batch = Rows(cells=rows, out=np.empty(truth.shape))
+        batch = Rows(cells=rows, out=np.empty(truth.shape), texts=NO_TEXTS)
         predict(model.address, reading.address, batch.address)
         return float(np.square(batch.out - truth).sum())
 
@@ -126,23 +139,18 @@ def importances(model: Learner, width: int) -> F64:
 
 def recent_rows(model: Learner, most: int) -> tuple[F64x2, U16]:
     """The cells and classes of the latest rows, oldest first."""
-    ring = model.ring
+    ring = model.core.ring
     rows = last_rows(ring, len(ring.cells), ring.rows - ring.oldest, most)
-    cells = ring.cells[rows % len(ring.cells), : ring.cells.shape[1] - len(model.pairs)]
+    cells = ring.cells[rows % len(ring.cells), : ring.cells.shape[1] - len(model.core.pairs)]
     return np.ascontiguousarray(cells), ring.classes[rows % len(ring.classes)]
 
 
-def _tables(model: Learner, slots: I64) -> tuple[F64x2, F64x2, F64x2]:
-    votes, n = model.votes[slots].astype(np.float64), model.n_classes
-    return votes[:, :n], votes[:, n : 2 * n], votes[:, 2 * n + 1 : 3 * n + 1]
-
-
 def _counts(model: Learner, classes: Sequence[Label], slot: int) -> dict[Label, float]:
-    counts = model.votes[slot, : len(classes)] / model.count_gains[slot]
+    counts = model.rectangles.table[slot, : len(classes)] / model.rectangles.count_gains[slot]
     return dict(zip(classes, counts.tolist(), strict=True))
 
 
 def _tested(model: Learner, index: U64x2, slots: I64) -> NDArray[np.bool_]:
     """For each of these rectangles and each feature, whether it rejects some bin."""
-    tested = np.bitwise_or.reduceat(index[:-EXTRA_LINES], model.bins.first[:-1])
+    tested = np.bitwise_or.reduceat(index[:-EXTRA_LINES], model.core.bins.first[:-1])
     return (tested[:, slots // 64] >> (slots % 64).astype(np.uint64) & 1).T.astype(np.bool_)

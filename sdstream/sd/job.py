@@ -39,6 +39,7 @@ class Job(State):
     unrest: float  # see `change.unrest`
     began: int  # the first row of the present concept
     n_classes: int
+    capacity: int  # the classes that tables have room for
     growth: float  # these three are explained in `Size`
     rehearsals: int
     haste: int
@@ -204,8 +205,8 @@ def set_rate(job: Job, slot: int) -> None:
     job.rates[slot] = np.float32(0.2) * np.sqrt(
         np.float32(job.unrest) / (job.errors[slot] + np.float32(0.8))
     )
-    job.settled[slot, job.n_classes] = job.rates[slot]
-    job.settled[slot, job.n_classes + 1] = 0
+    job.settled[slot, job.capacity] = job.rates[slot]
+    job.settled[slot, job.capacity + 1] = 0
 
 
 @tight
@@ -223,13 +224,15 @@ def _rehearse(job: Job) -> None:
             sum_cover(job.settled, cover, sums)
             softmax(sums, 0, n, step)
             weight = ring.weights[slot]
-            error = correction(step, n, ring.classes[slot], weight, np.float32(1), sums[n])
+            error = correction(
+                step, n, ring.classes[slot], weight, np.float32(1), sums[job.capacity]
+            )
             if error > NEGLIGIBLE:
-                step[n], step[n + 1] = 0, weight * error * error
+                step[job.capacity], step[job.capacity + 1] = 0, weight * error * error
                 add_to_cover(job.settled, cover, job.rates, step)
     # Rates stay fixed during a job, which keeps square roots out of the loop over a cover.
     for r in range(job.n_installed):
-        job.errors[r] += job.settled[r, n + 1] / job.rates[r]
+        job.errors[r] += job.settled[r, job.capacity + 1] / job.rates[r]
         set_rate(job, r)
 
 

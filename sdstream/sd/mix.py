@@ -1,56 +1,80 @@
-"""The votes' scores are added with weights that an online Newton step keeps tuned."""
+"""The votes' scores are added with weights that an online Newton step keeps tuned.
+
+A late label is best judged against what the votes said when its row was served, since the fast
+votes knew less then than they do now. So that this takes little room, a *served* record keeps
+three outcomes: the answer, its rival, and all other classes as one.
+"""
 
 import numpy as np
 
-from sdstream.native.floats import LANES
+from sdstream.native.floats import LANES, padded, softmax
 from sdstream.native.jit import inline, tight
 from sdstream.native.state import F32, F64, F64x2, Float, State, aligned
 from sdstream.native.vectors import largest, load, maximum, minimum, store, total, zeros
+from sdstream.sd.ballot import FIRST_WEIGHTS, N_SCORES, SCORES
+from sdstream.sd.core import NO_CLASS, Reading
 
-N_NEIGHBOUR_VOTES = 3  # they come first
-COUNTS, RECENT, SETTLED, LINEAR, N_VOTES = range(N_NEIGHBOUR_VOTES, 8)
+WIDTH = padded(N_SCORES)
 
-FIRST_WEIGHTS = 0.07, 0.07, 0.1, 0.4, 0.2, 0.4, 0.1
 FIRST_SPREAD = 0.1
 WANDER = 0.003  # per row, of the best weights
 LONGEST_STEP = 0.2
-MOST_RECENT = 0.45  # tuning takes every label to have come at once, which flatters this vote
+# Without a served record the weights are tuned as if labels were immediate, which overrates the
+# recent vote when they are late. So its weight is capped.
+RECENT, MOST_RECENT = SCORES.index("recent"), 0.45
 FIRST_EVIDENCE, MOST_EVIDENCE = 8, 1_000
 EVIDENCE_FADE = 0.9999  # per row
+WORTH_TUNING = 1e-4  # the least miss
+
+ANSWER, RIVAL, OTHERS = range(3)
+# A served record is the two classes, the part of the others' score that no weight changes, the
+# ring's row count, and each vote's lead of the rival and of the others over the answer.
+STAMP, RIVAL_LEADS, OTHERS_LEADS = 3, 4, 4 + N_SCORES
+N_SERVED = OTHERS_LEADS + N_SCORES
+STAMP_MASK = (1 << 24) - 1  # a float32 holds this exactly
+NO_OTHERS = -100.0
 
 
 class Mix(State):
-    weights: F64  # a vector, with a lane per vote
+    weights: F64  # a vector, with a lane per score
     spread: F64x2  # the inverse of the loss's curvature: how unsure the weights still are
     offsets: F32  # per class, added to the mix so that its mean probability matches its rate
     evidence: F32  # per class, the curvature behind its offset
+    # Room to work in
     mean: F64
     gap: F64
+    scores: F32  # of a served record's three outcomes
+    p: F32
 
 
 def make_mix() -> Mix:
-    mix = Mix(spread=aligned((8, 8), np.float64))
-    mix.weights, mix.mean, mix.gap = aligned((3, 8), np.float64)
-    mix.weights[:N_VOTES] = FIRST_WEIGHTS
-    mix.spread[:N_VOTES, :N_VOTES] = FIRST_SPREAD * np.eye(N_VOTES)
+    mix = Mix(spread=aligned((WIDTH, WIDTH), np.float64), p=aligned(LANES, np.float32))
+    mix.weights, mix.mean, mix.gap = aligned((3, WIDTH), np.float64)
+    mix.scores = aligned((N_SCORES + 1) * LANES, np.float32)
+    mix.weights[:N_SCORES] = list(FIRST_WEIGHTS.values())
+    mix.spread[:N_SCORES, :N_SCORES] = FIRST_SPREAD * np.eye(N_SCORES)
     return mix
 
 
 @inline
-def combine(mix: Mix, scores: F32, stride: int) -> None:
+def combine(mix: Mix, offsets: F32, scores: F32, stride: int) -> None:
     """Write the mixed scores after the votes' own."""
     for c in range(0, stride, LANES):
-        mixed = load(mix.offsets, c, LANES)
-        for vote in range(N_VOTES):
+        mixed = load(offsets, c, LANES)
+        for vote in range(N_SCORES):
             mixed += load(scores, vote * stride + c, LANES) * mix.weights[vote]
-        store(scores, N_VOTES * stride + c, mixed)
+        store(scores, N_SCORES * stride + c, mixed)
 
 
 @inline
-def calibrate(mix: Mix, p: F32, y: int, weight: Float) -> None:
+def calibrate(mix: Mix, reading: Reading) -> None:
     """Rehearsal learns a rare class's rows by heart, and so rates new rows too low."""
-    for c in range(0, len(p), LANES):
-        given = load(p, c, LANES) * weight
+    y, weight = reading.label, np.float32(reading.weight)
+    if reading.replaced != NO_CLASS:
+        mix.evidence[y] += weight
+        mix.offsets[reading.replaced] -= weight / mix.evidence[reading.replaced]
+    for c in range(0, len(reading.p) if reading.replaced == NO_CLASS else 0, LANES):
+        given = load(reading.p, c, LANES) * weight
         evidence = load(mix.evidence, c, LANES) * EVIDENCE_FADE + given
         evidence = minimum(maximum(evidence, FIRST_EVIDENCE), MOST_EVIDENCE)
         store(mix.evidence, c, evidence)
@@ -59,41 +83,114 @@ def calibrate(mix: Mix, p: F32, y: int, weight: Float) -> None:
 
 
 @tight
-def tune(mix: Mix, scores: F32, p: F32, n_classes: int, y: int, weight: Float) -> None:
-    """`p` holds the probabilities that the mix gave a row of class y."""
+def record_served(mix: Mix, reading: Reading, n_classes: int, n_rows: int, served: F32) -> None:
+    """`reading.best` and `reading.rival` are set."""
+    scores, p, stride, best, rival = (
+        reading.scores,
+        reading.p,
+        len(reading.p),
+        reading.best,
+        reading.rival,
+    )
+    rest = np.float32(0)
+    for c in range(n_classes):
+        rest += p[c] * (c != best and c != rival)
+    fixed = np.log(rest / p[best]) + mix.offsets[best] if rest > 0 else NO_OTHERS
+    for vote in range(N_SCORES):
+        start, mean = vote * stride, np.float32(0)
+        for c in range(n_classes if rest > 0 else 0):
+            mean += (scores[start + c] - scores[start + best]) * p[c] * (c != best and c != rival)
+        served[RIVAL_LEADS + vote] = scores[start + rival] - scores[start + best]
+        served[OTHERS_LEADS + vote] = mean / rest if rest > 0 else 0
+        fixed -= mix.weights[vote] * served[OTHERS_LEADS + vote]
+    served[ANSWER], served[RIVAL], served[OTHERS] = best, rival, fixed
+    served[STAMP] = n_rows & STAMP_MASK
+
+
+@inline
+def is_late(served: F32, n_classes: int, n_rows: int) -> bool:
+    """Whether this is a sound record, made before some of the rows that are now learned."""
+    size = np.float32(0)
+    for k in range(N_SERVED):
+        size += abs(served[k])
+    is_sound = size < 1e8 and 0 <= served[ANSWER] < n_classes and 0 <= served[RIVAL] < n_classes
+    return bool(is_sound and served[STAMP] != n_rows & STAMP_MASK)
+
+
+@inline
+def _outcome(served: F32, label: int) -> int:
+    return ANSWER if label == served[ANSWER] else RIVAL if label == served[RIVAL] else OTHERS
+
+
+@tight
+def tune_on_served(mix: Mix, served: F32, reading: Reading) -> None:
+    scores, p, y = mix.scores, mix.p, _outcome(served, reading.label)
+    if y == OTHERS and served[OTHERS] == NO_OTHERS:
+        return  # the class was unknown then
+    for vote in range(N_SCORES):
+        scores[vote * LANES + RIVAL] = served[RIVAL_LEADS + vote]
+        scores[vote * LANES + OTHERS] = served[OTHERS_LEADS + vote]
+    p[ANSWER], p[RIVAL] = mix.offsets[int(served[ANSWER])], mix.offsets[int(served[RIVAL])]
+    p[OTHERS] = served[OTHERS]
+    combine(mix, p, scores, LANES)
+    softmax(scores, N_SCORES * LANES, 3, p)
+    old = NO_CLASS if reading.replaced == NO_CLASS else _outcome(served, reading.replaced)
+    tune(mix, scores, p, 3, y, old, reading.weight, np.inf)
+
+
+@tight
+def tune(
+    mix: Mix,
+    scores: F32,
+    p: F32,
+    n_classes: int,
+    y: int,
+    old: int,
+    weight: Float,
+    most_recent: float,
+) -> None:
+    """`p` holds the probabilities that the mix gave a row of class y.
+
+    If the mix was tuned on the row as one of class `old`, that step is taken back.
+    """
     spread, mean, gap, stride = mix.spread, mix.mean, mix.gap, len(p)
     miss = 1 - p[y]
-    for vote in range(N_VOTES):
+    if miss <= WORTH_TUNING and old == NO_CLASS:
+        return
+    for vote in range(N_SCORES):
         expected = zeros(np.float32, LANES)
         for c in range(0, stride, LANES):
             expected += load(scores, vote * stride + c, LANES) * load(p, c, LANES)
-        mean[vote] = total(expected)
+        mean[vote] = total(expected) if old == NO_CLASS else scores[vote * stride + old]
 
     # Each likely class adds to the curvature, which Sherman and Morrison's formula inverts.
-    for c in range(n_classes):
+    for c in range(n_classes if old == NO_CLASS else 0):
         if p[c] > 0.02 * miss or c == y:
-            v, length = zeros(np.float64, 8), 0.0
-            for vote in range(N_VOTES):
-                v += load(spread, 8 * vote, 8) * (scores[vote * stride + c] - mean[vote])
+            v, length = zeros(np.float64, WIDTH), 0.0
+            for vote in range(N_SCORES):
+                v += load(spread, WIDTH * vote, WIDTH) * (scores[vote * stride + c] - mean[vote])
             store(gap, 0, v)
-            for vote in range(N_VOTES):
+            for vote in range(N_SCORES):
                 length += gap[vote] * (scores[vote * stride + c] - mean[vote])
             v *= weight * p[c] / (1 + weight * p[c] * length)
-            for vote in range(N_VOTES):
-                store(spread, 8 * vote, load(spread, 8 * vote, 8) - v * gap[vote])
+            for vote in range(N_SCORES):
+                store(spread, WIDTH * vote, load(spread, WIDTH * vote, WIDTH) - v * gap[vote])
 
-    step = zeros(np.float64, 8)
-    for vote in range(N_VOTES):
-        step += load(spread, 8 * vote, 8) * (weight * (scores[vote * stride + y] - mean[vote]))
+    step = zeros(np.float64, WIDTH)
+    for vote in range(N_SCORES):
+        gradient = weight * (scores[vote * stride + y] - mean[vote])
+        step += load(spread, WIDTH * vote, WIDTH) * gradient
         if spread[vote, vote] < FIRST_SPREAD:
             spread[vote, vote] += WANDER**2 * min(100 * miss, 1)
     step *= LONGEST_STEP / max(largest(maximum(step, 0.0 - step)), LONGEST_STEP)
     weights = mix.weights
-    store(weights, 0, load(weights, 0, 8) + step)
+    store(weights, 0, load(weights, 0, WIDTH) + step)
     # A weight that left its bounds is put back, and the others make up for it.
-    for vote in range(N_VOTES):
-        excess = min(weights[vote], 0) + (vote == RECENT) * max(weights[vote] - MOST_RECENT, 0)
+    for vote in range(N_SCORES):
+        excess = min(weights[vote], 0)
+        if vote == RECENT:
+            excess += max(weights[vote] - most_recent, 0)
         if excess:
-            back = load(spread, 8 * vote, 8) * (excess / spread[vote, vote])
-            store(weights, 0, load(weights, 0, 8) - back)
-    store(weights, 0, maximum(load(weights, 0, 8), 0.0))
+            back = load(spread, WIDTH * vote, WIDTH) * (excess / spread[vote, vote])
+            store(weights, 0, load(weights, 0, WIDTH) - back)
+    store(weights, 0, maximum(load(weights, 0, WIDTH), 0.0))

@@ -1,10 +1,11 @@
-"""Sums and differences of two features, which rectangles may test like any other.
+"""Derived columns, which rectangles test like any other: sums, differences, hours and weekdays.
 
 Rectangles can only approach `a + b > 8` or `a == b` in many small steps. A pair gets a column of
 its own, after the model's features, when it tells more about the class than both of its parts.
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sdstream.native.jit import inline, kernel, tight
 from sdstream.native.state import F64, I32, I64, U16, F32x2, F64x2, I32x2
@@ -15,15 +16,26 @@ MOST_TRIED = 96  # pairs in one recut
 SCALES_WITHIN = 8  # columns whose spreads differ more are not in one unit
 EVIDENCE = 5  # standard deviations of a useless pair's score
 
+# A derived column is two columns and one of these. The last two take one date, twice.
+KINDS_OF_PAIR = DIFFERENCE, SUM, HOUR, WEEKDAY = -1, 1, 2, 3
+MOST_DATES = 8  # that give their hour and weekday, in UTC
+
+_DAY, _THURSDAY = 86_400, 3  # the weekday of 1970-01-01
 _BINS = 17  # a quarter of a standard deviation wide
 
 
 @inline
 def derive(pairs: I32x2, cells: F64x2, i: int) -> None:
-    """Fill in the last columns of row i. Each of `pairs` is two columns and the second's sign."""
+    """Fill in the last columns of row i."""
     first = cells.shape[1] - len(pairs)
     for k in range(len(pairs)):
-        value = cells[i, pairs[k, 0]] + pairs[k, 2] * cells[i, pairs[k, 1]]
+        value, kind = cells[i, pairs[k, 0]], pairs[k, 2]
+        if kind == HOUR:
+            value = np.floor(value / 3_600) % 24
+        elif kind == WEEKDAY:
+            value = (np.floor(value / _DAY) + _THURSDAY) % 7
+        else:
+            value += kind * cells[i, pairs[k, 1]]
         cells[i, first + k] = value if value == value else np.nan  # never a part's category
 
 
@@ -31,6 +43,15 @@ def derive(pairs: I32x2, cells: F64x2, i: int) -> None:
 def derive_all(pairs: I32x2, cells: F64x2) -> None:
     for i in range(len(cells)):
         derive(pairs, cells, i)
+
+
+def is_sum(pairs: I32x2) -> NDArray[np.bool_]:
+    return np.asarray(pairs[:, 2] <= SUM)
+
+
+def calendar_pairs(dates: list[int]) -> I32x2:
+    pairs = [(f, f, kind) for f in dates[:MOST_DATES] for kind in (HOUR, WEEKDAY)]
+    return np.array(pairs, np.int32).reshape(-1, 3)
 
 
 def choose_pairs(pairs: I32x2, sample: F64x2, classes: U16, usable: I64, turn: int) -> I32x2:
@@ -53,7 +74,7 @@ def choose_pairs(pairs: I32x2, sample: F64x2, classes: U16, usable: I64, turn: i
     best = np.sort(usable[np.argsort(-alone[usable], kind="stable")[:MOST_PARTS]])
     a, b = (best[side] for side in np.triu_indices(len(best), 1))
     alike = (spread[a] < SCALES_WITHIN * spread[b]) & (spread[b] < SCALES_WITHIN * spread[a])
-    new = np.vstack([np.column_stack([a, b, 0 * a + sign])[alike] for sign in (-1, 1)])
+    new = np.vstack([np.column_stack([a, b, 0 * a + sign])[alike] for sign in (DIFFERENCE, SUM)])
     new = np.roll(new, -turn * MOST_TRIED, axis=0)[:MOST_TRIED]
     new = new[~(new[:, None] == pairs).all(axis=2).any(axis=1)]
 
