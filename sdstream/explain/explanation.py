@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +13,8 @@ from sdstream.inputs.rows import Label, Name
 
 MOST_RULES = 10_000  # that may be asked for
 
-_MOST_COUNTS = 3  # classes printed beside a rule
+_KEPT_COUNTS, _MOST_COUNTS = 32, 3  # classes that a rule has counts for, and prints
+_BY_FEATURE = "The features that weigh most:"
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,9 @@ class Explanation:
     score: float
     rules: list[Rule]
     rest: dict[str, float]  # the parts of the remainder, by name
+    # Other views of the same score: the row's values that weigh most in all, and in nearby rows.
+    features: dict[str, float] = field(default_factory=dict)
+    nearby: dict[str, float] = field(default_factory=dict)
 
     @property
     def remainder(self) -> float:
@@ -72,17 +76,21 @@ class Explanation:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        fields = {name: data[name] for name in ("label", "probability", "rival", "score", "rest")}
-        return cls(**fields, rules=[Rule.from_dict(rule) for rule in data["rules"]])
+        given = {each.name: data[each.name] for each in fields(cls) if each.name in data}
+        return cls(**given | {"rules": [Rule.from_dict(rule) for rule in data["rules"]]})
 
     def __str__(self) -> str:
         sums = (f"{vote:+8.3f}  {name}" for name, vote in self._sums())
-        return "\n".join([self._title(), *map(str, self.rules), *sums])
+        features = [f"{share:+8.3f}  {fact}" for fact, share in self.features.items()]
+        features = features and [_BY_FEATURE, *features]
+        return "\n".join([self._title(), *map(str, self.rules), *sums, *features])
 
     def _repr_html_(self) -> str:
         rows = [(f"{r.vote:+.3f}", r.text + r._alike_text(), r._counts_text()) for r in self.rules]
         rows += [(f"{vote:+.3f}", name, "") for name, vote in self._sums()]
-        return table_html(self._title(), ("Vote", "Rule", "Recent rows"), rows)
+        html = table_html(self._title(), ("Vote", "Rule", "Recent rows"), rows)
+        shares = [(f"{share:+.3f}", fact) for fact, share in self.features.items()]
+        return html + (table_html(_BY_FEATURE, ("Share", "Value"), shares) if shares else "")
 
     def _title(self) -> str:
         if self.label is None:
@@ -92,8 +100,18 @@ class Explanation:
         return f"{shown(self.label)} ({self.probability:.1%}), rather than {shown(self.rival)}:"
 
     def _sums(self) -> list[tuple[str, float]]:
-        parts = [(name, vote) for name, vote in self.rest.items() if round(vote, 3)]
+        alike = "; ".join(list(self.nearby)[:_MOST_COUNTS])
+        names = {"nearby rows": f"nearby rows, chiefly by {alike}"} if alike else {}
+        parts = [
+            (names.get(name, name), vote) for name, vote in self.rest.items() if round(vote, 3)
+        ]
         return [] if self.rival is None else [*parts, ("in all", self.score)]
+
+
+def class_counts(labels: Sequence[Label], counts: Any) -> dict[Label, float]:
+    """A rule's counts. Of very many classes, those that it holds most of."""
+    kept = np.sort(np.argsort(-counts, kind="stable")[:_KEPT_COUNTS]).tolist()
+    return {labels[c]: count for c, count in zip(kept, counts[kept].tolist(), strict=True)}
 
 
 def heaviest(features: Sequence[Name], shares: Any, top: int) -> list[dict[Name, float]]:

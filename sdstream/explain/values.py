@@ -4,6 +4,7 @@ import datetime as dt
 
 from sdstream.inputs.rows import Label, Name
 
+_EXCERPT = 60  # characters
 _PRINTABLE_SECONDS = 6e10  # from 1970, within which a date has a year of four digits
 
 
@@ -12,6 +13,11 @@ def shown(value: Name | Label) -> str:
     if isinstance(value, str) and value.isprintable() and value == value.strip() != "":
         return value if set(value).isdisjoint(",{}") else repr(value)
     return repr(value)
+
+
+def excerpt(text: str, quoted: bool = False) -> str:
+    text = text if len(text) <= _EXCERPT else f"{text[:_EXCERPT]}…"
+    return repr(text) if quoted else shown(text)
 
 
 def feature_name(name: Name) -> str:

@@ -51,7 +51,9 @@ def test_no_packages_import_each_other(graph):
     library = {name: used for name, used in graph.items() if name.startswith("sdstream.")}
     graphlib.TopologicalSorter(grouped(library, 2)).prepare()
     assert not grouped(graph, 1)["sdstream"]
-    assert "sdstream_client" not in grouped(graph, 1)["sdstream_daemon"]
+    daemon = {name: used for name, used in graph.items() if name.startswith("sdstream_daemon")}
+    clients = {name for name, used in daemon.items() if any("_client" in other for other in used)}
+    assert clients <= {"sdstream_daemon.models.replica"}  # which is a client of its writer
 
 
 def test_devroyes_rules_need_no_rectangles(graph):
