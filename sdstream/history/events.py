@@ -9,7 +9,7 @@ import numpy as np
 from sdstream.history.batches import as_rows, without
 from sdstream.history.reading import LONG_ID
 from sdstream.history.wording import EVENT_NUMBER
-from sdstream.inputs.frames import _frame as as_frame
+from sdstream.inputs.frames import as_frame
 from sdstream.inputs.rows import Name
 from sdstream.inputs.tables import Batch, Floats, Table
 

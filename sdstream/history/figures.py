@@ -22,6 +22,7 @@ PRIOR_ROWS = 2.0  # the pull of the base rate on the slow shares
 MOST_OVER_USUAL = 100.0  # an amount counts as no more than this, so a wild one soon fades
 LARGEST = 1e30  # well within a float32
 MOST_EVENTS = 2**31 - 1
+HORIZON = 180 * 86_400.0  # a time that is farther from the last one is absurd
 
 
 @inline
@@ -29,6 +30,12 @@ def _put(s: Ledger, entity: int, figure: int, value: float, out: F64) -> None:
     column = s.outputs[entity, figure]
     if column >= 0:
         out[column] = value
+
+
+@inline
+def horizon(s: Ledger) -> float:
+    """It grows with the clock, for times that are counted in smaller units than seconds."""
+    return max(HORIZON, abs(s.clock) / 100, 0.0 if s.is_delay_in_rows else 2 * s.delay)
 
 
 @inline
@@ -65,7 +72,7 @@ def describe(s: Ledger, entity: int, record: Any, now: float, numbers: F64, out:
         if amount == amount and usual > 0:
             if record.amount_tags[a] != s.tags[s.amounts[entity, a]]:
                 continue
-            _put(s, entity, layout.OVER_USUAL + a, amount / usual, out)
+            _put(s, entity, layout.OVER_USUAL + a, float(np.float32(amount)) / usual, out)
             _put(s, entity, layout.LATELY_OVER_USUAL + a, float(record.lately[a]) / usual, out)
     if record.other_time > -np.inf:
         since = (now if s.has_time else count) - record.other_time
@@ -116,7 +123,7 @@ def _likeliest(record: Any, but: int) -> int:
 def count_event(s: Ledger, entity: int, record: Any, now: float, numbers: F64) -> None:
     last = _last_time(s, record, now)
     if last > -np.inf:
-        gap, mean = min(max(now - last, 0.0), LARGEST), record.gap
+        gap, mean = min(max(now - last, 0.0), horizon(s), LARGEST), record.gap
         record.gap = gap if mean < 0 else mean + (gap - mean) / min(record.count, GAP_EVENTS)
     record.time, record.count = max(now, last), min(record.count + 1, MOST_EVENTS)
     for a in range(N_AMOUNTS):

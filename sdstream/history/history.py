@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from sdstream.estimator.locking import signals_held
 from sdstream.history import amounts, layout, saving, steps, storage
-from sdstream.history.batches import as_rows, joined, weighty_labels, without
+from sdstream.history.batches import joined, weighty_labels, without
 from sdstream.history.layout import ERASE, HEAR, N_AMOUNTS, N_TALLIES, OBSERVE, READ
 from sdstream.history.reading import LONG_ID, Features, Reader
 from sdstream.history.storage import Frozen
@@ -139,7 +139,10 @@ class History:
             return self._run(new, cells, todo[(todo[:, 0] == OBSERVE) | (todo[:, 2] >= 0)])
 
     def take_row(self, row: Row, action: int, label: Label | None = None) -> Row:
-        """`read`, `observe` or, with a label, `backfill` for one row, at less cost."""
+        """`read`, `observe` or, with a label, `backfill` for one row, at less cost.
+
+        An event is only heard: it is never counted again.
+        """
         with self._lock:
             if not self._reader.is_event(row):
                 if action == OBSERVE and self._reader.new_numbers([row]):
@@ -147,10 +150,8 @@ class History:
                     self._meet_numbers([row])
             elif label is not None:
                 action = HEAR
-            elif action == READ:
-                return row
             else:
-                return self.take_row(as_rows(without([row], self.is_feature))[0], action)
+                return row
             cells = np.array([self._reader.row_cells(row)])
             if label is not None and label not in self._classes:
                 self._add_classes([label])

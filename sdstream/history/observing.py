@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any, Self
 
 import numpy as np
@@ -17,9 +18,9 @@ from sdstream.history.settings import read_entities, read_label_delay
 from sdstream.history.wording import EVENT_NUMBER
 from sdstream.inputs.batches import read_batch
 from sdstream.inputs.columns import Columns
-from sdstream.inputs.examples import Examples, read_examples
+from sdstream.inputs.examples import Examples, Votes, read_examples
 from sdstream.inputs.rows import Name, Row, read_label, read_row, read_weight
-from sdstream.inputs.tables import Batch, Coded, Floats
+from sdstream.inputs.tables import Batch, Floats
 from sdstream.persistence.migrations import Saved
 
 
@@ -30,6 +31,9 @@ class Observing(Estimator):
     """
 
     history: History | None
+    # A subclass writes the votes of each single answer to one, and learns a row with the other.
+    _row_votes: Votes
+    _told_votes: Votes
 
     def __init__(
         self,
@@ -55,13 +59,14 @@ class Observing(Estimator):
         Predict from that, and keep it: give it to `learn_one` when its label comes.
         """
         row = self._read_row(x)
+        if EVENT_NUMBER in row or (self.history is not None and self.history.is_event(row)):
+            return self.observe_one({k: v for k, v in x.items() if not self._is_added(k)})
         with self._lock:
             event = row if self.history is None else self.history.take_row(row, OBSERVE)
-            votes = Estimator.answer_batch(self, [event], votes=True).votes
-            assert votes is not None
-            number = self._served.add_one(votes[0])
-        given: dict[Any, Any] = as_given([x], [event], self._is_added)[0]
-        return given | {EVENT_NUMBER: number}
+            Estimator._answer(self, event)
+            added = {name: event[name] for name in islice(event, len(row), None)}
+            added[EVENT_NUMBER] = self._served.add_one(self._row_votes)
+        return {**x, **added} if type(x) is dict else dict(x.items()) | added
 
     def observe_many(self, X: Any) -> Any:
         """`observe_one` for each row in turn. A frame gives a frame, and a list a list."""
@@ -104,14 +109,15 @@ class Observing(Estimator):
         row, label, w = self._read_row(x), read_label(y), read_weight(w)
         with self._lock:
             self.check_labels([label])
-            if self.history is not None and (w or not self.history.is_event(row)):
+            if self.history is not None:
                 row = self.history.take_row(row, OBSERVE, label if w else None)
             votes = self._served.take_one(row.get(EVENT_NUMBER))
-            if votes is None:
-                return Estimator.learn_one(self, row, label, w)
-            labels = Coded(np.zeros(1, np.int32), [label])
-            examples = Examples([row], labels, None if w == 1 else np.array([w]), votes)
-            Estimator.learn_examples(self, examples)
+            try:
+                if votes is not None:
+                    self._told_votes[:] = votes
+                Estimator.learn_one(self, row, label, w)
+            finally:
+                self._told_votes[0] = np.nan
 
     def learn_examples(self, examples: Examples, predict: bool = False) -> Floats:
         with self._lock:

@@ -60,11 +60,13 @@ class Served:
         if self._numbers.item(place := int(number) % MOST_EVENTS) != int(number):
             return None
         self._numbers[place] = FREE
-        return self._votes[place : place + 1]
+        return self._votes[place]
 
     def state(self) -> dict[str, Any]:
         held = self._numbers != FREE
-        return {"count": self.count, "numbers": self._numbers[held], "votes": self._votes[held]}
+        votes = self._votes[held]
+        votes[np.isnan(votes).any(axis=1)] = np.nan  # the rest of an unknown record is left over
+        return {"count": self.count, "numbers": self._numbers[held], "votes": votes}
 
     def restore(self, state: dict[str, Any]) -> None:
         count, shape = state["count"], (len(state["numbers"]), self._votes.shape[1])

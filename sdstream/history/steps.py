@@ -4,7 +4,7 @@ import numpy as np
 
 from sdstream.history import amounts, figures, table
 from sdstream.history.amounts import forget_trial
-from sdstream.history.figures import MOST_EVENTS
+from sdstream.history.figures import MOST_EVENTS, horizon
 from sdstream.history.layout import (
     ERASE,
     FIRST_ENTITY_CELL,
@@ -18,9 +18,7 @@ from sdstream.history.table import key_of
 from sdstream.native.jit import inline, kernel, tight
 from sdstream.native.state import F64, F64x2, I32x2, opened
 
-# A time this far from the last one is absurd, until a few events in a row say otherwise.
-HORIZON = 180 * 86_400.0
-CONFIRMATIONS = 4
+CONFIRMATIONS = 4  # this many absurd times in a row are believed
 
 
 @kernel
@@ -69,16 +67,10 @@ def _key(cells: F64, entity: int) -> np.uint64:
 
 
 @inline
-def _horizon(s: Ledger) -> float:
-    """It grows with the clock, for times that are counted in smaller units than seconds."""
-    return max(HORIZON, abs(s.clock) / 100, 0.0 if s.is_delay_in_rows else 2 * s.delay)
-
-
-@inline
 def _meet(s: Ledger, cells: F64, is_counted: bool, label: int, out: F64) -> None:
     """Write a row's features. If it is counted, its label (unless -1) is heard after the delay."""
     stamp = cells[TIME_CELL] if s.has_time else float(s.events)
-    is_near = s.clock - _horizon(s) <= stamp <= max(s.clock, s.stamp) + _horizon(s)
+    is_near = s.clock - horizon(s) <= stamp <= max(s.clock, s.stamp) + horizon(s)
     is_jump = not s.events or (not is_near and s.doubts + 1 >= min(CONFIRMATIONS, s.events))
     now = stamp if is_near or is_jump else s.stamp
     mark = float(s.events) if s.is_delay_in_rows else now
@@ -187,7 +179,7 @@ def _hear(s: Ledger, cells: F64, label: int, replaced: int) -> None:
         if not key or not 0 <= number < MOST_EVENTS:
             continue
         time = cells[TIME_CELL] if s.has_time else number
-        if s.has_time and s.events and time > max(s.clock, s.stamp) + _horizon(s):
+        if s.has_time and s.events and time > max(s.clock, s.stamp) + horizon(s):
             time = s.stamp
         slot = table.claim(s, key)
         figures.count_label(s.records[slot], int(number), time, label, replaced)
