@@ -4,10 +4,12 @@ import itertools
 import os
 import re
 import signal
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import closing
 from pathlib import Path
 
 import msgpack
@@ -89,6 +91,10 @@ class Daemon:
         if self.process:
             self.kill()
         self._sockets.cleanup()
+
+    def query(self, sql):
+        with closing(sqlite3.connect(self.state_dir / "state.db")) as db:
+            return db.execute(sql).fetchall()
 
     def log(self):
         return self._log.read_text() if self._log.exists() else ""

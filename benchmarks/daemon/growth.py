@@ -3,8 +3,9 @@
 import multiprocessing
 import time
 
-from benchmarks.daemon.common import MB, disk, memory, milliseconds, sampled, stream, timed
+from benchmarks.daemon.common import milliseconds, timed
 from sdstream_client import Client
+from tests.daemon.measures import MB, learned_rows, memory, stream, waiting_rows
 from tests.daemons import START_SECONDS, Daemon
 
 MILLION = 1_000_000
@@ -32,34 +33,6 @@ def beside_a_batch(daemon, n_rows):
             time.sleep(0.002)
     assert writer.exitcode == 0
     return latencies
-
-
-def in_stages(daemon, n_stages, stage):
-    """The peak memory and disk of each stage."""
-    peaks = []
-    for number in range(n_stages):
-        with sampled(lambda: (memory(daemon), disk(daemon))) as samples:
-            stage(number)
-        peaks.append([max(column) for column in zip(*samples, strict=True)])
-    return list(zip(*peaks, strict=True))
-
-
-def learned_rows(daemon, n_stages, n_rows):
-    with Client(daemon.endpoint) as client:
-        return in_stages(daemon, n_stages, lambda seed: client.learn_many(*stream(n_rows, seed)))
-
-
-def waiting_rows(daemon, n_stages, n_rows):
-    X, y = stream(n_rows)
-    with Client(daemon.endpoint) as client:
-        client.learn_many(X[:1000], y[:1000])
-
-        def stage(number):
-            client.predict_many(X, ids=range(number * n_rows, (number + 1) * n_rows))
-
-        peaks = in_stages(daemon, n_stages, stage)
-        assert client.stats()["rows_waiting"] == n_stages * n_rows
-    return peaks
 
 
 def many_models(daemon, n_models, n_rows):

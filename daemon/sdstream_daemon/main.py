@@ -6,26 +6,20 @@ import logging
 import os
 import signal
 import sys
-from contextlib import ExitStack
-from functools import partial
+from contextlib import AsyncExitStack, ExitStack
 
 import zmq
 
-import sdstream
 from sdstream_daemon import systemd
-from sdstream_daemon.commands.transfers import Transfers
 from sdstream_daemon.dispatch import Dispatcher
-from sdstream_daemon.faults import as_refusal, log
-from sdstream_daemon.fronts import endpoints, legacy
+from sdstream_daemon.faults import log
+from sdstream_daemon.fronts import endpoints
 from sdstream_daemon.fronts.keys import Keyring
 from sdstream_daemon.fronts.prometheus import serve_metrics
 from sdstream_daemon.fronts.zeromq import ZeroMQFront
-from sdstream_daemon.meter import Meter
-from sdstream_daemon.models import chores, recovery
-from sdstream_daemon.models.registry import Registry
-from sdstream_daemon.models.replica import Follower
+from sdstream_daemon.models import chores, lifecycle
 from sdstream_daemon.settings import Settings
-from sdstream_daemon.storage.store import Store
+from sdstream_daemon.storage.directory import take_state_dir
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 SWITCH_SECONDS = 0.0002  # the longest that another thread's Python code may hold up the server
@@ -58,71 +52,45 @@ def serve(settings: Settings) -> None:
 
 
 async def _run(settings: Settings) -> None:
-    with ExitStack() as stack:
+    async with AsyncExitStack() as stack:
         chosen, keyring = endpoints.chosen(settings), Keyring(settings)
-        stack.enter_context(recovery.take_state_dir(settings.state_dir))
+        stack.enter_context(take_state_dir(settings.state_dir))
+        sockets = stack.enter_context(ExitStack())
         for endpoint in chosen:
-            endpoint.reserve(stack)
-        context = stack.enter_context(zmq.Context[zmq.Socket[bytes]]())
-        store = Store(settings.state_dir)
-        stack.callback(store.close)
-        registry, meter, transfers = Registry(settings, store), Meter(), Transfers()
-        dispatcher = Dispatcher(registry, meter, legacy.table(meter, transfers))
-        fronts: list[ZeroMQFront] = []
+            endpoint.reserve(sockets)
+        context = sockets.enter_context(zmq.Context[zmq.Socket[bytes]]())
+        systemd.ask_for_time("loading models")
+        registry = await stack.enter_async_context(lifecycle.running(settings))
+        gc.freeze()  # a full collection of numba's objects would stop the server for 50 ms
+        meter, dispatcher = registry.meter, Dispatcher(registry, registry.meter, {})
+
+        guard = keyring.guard(context)
+        stack.push_async_callback(asyncio.wait, [guard])
+        stack.callback(guard.cancel)
+        routers = [endpoint.bind(context, settings, sockets) for endpoint in chosen]
+        if settings.metrics:
+            stack.callback(serve_metrics(registry, meter, *settings.metrics))
+        stale = meter.stale_seconds if settings.follow else None
+        fronts = [ZeroMQFront(r, dispatcher, keyring, stale, len(routers) < 2) for r in routers]
 
         def tidy() -> None:
             meter.sample()
-            transfers.expire()
+            registry.transfers.expire()
             for front in fronts:
                 front.forget_idle_peers()
 
-        routine = [partial(chores.repeat, "tidying", 1.0, tidy)]
-        if settings.follow:
-            follower = Follower(registry, meter, context)
-            stack.callback(follower.close)
-            await follower.recall()
-            routine.append(
-                partial(chores.repeat, "following", settings.follow_every, follower.sync)
-            )
-        else:
-            routine += [
-                partial(chores.repeat, name, seconds, partial(chore, registry))
-                for name, seconds, chore in (
-                    ("taking snapshots", 0.1, chores.snapshot),
-                    ("releasing late labels", 0.1, chores.release),
-                    ("trimming receipts", 1.0, chores.trim_receipts),
-                    ("expiring receipts", 3600.0, chores.expire_receipts),
-                )
-            ]
+        routine: list[chores.Chore] = [
+            ("tidying", 1.0, tidy),
+            ("trimming receipts", 1.0, dispatcher.trim_receipts),
+            ("expiring receipts", 3600.0, dispatcher.expire_receipts),
+        ]
         if seconds := systemd.watchdog_seconds():
-            routine.append(partial(chores.repeat, "the watchdog", seconds, systemd.feed_watchdog))
-
-        sdstream.create(settings.kind, **settings.model_settings)  # a slip shows before the wait
-        systemd.ask_for_time("loading models")
-        for kind in sdstream.KINDS if settings.all_kinds else [settings.kind]:
-            await registry.warm_up(kind)
-        await recovery.recover(registry)
-        gc.freeze()  # a full collection of numba's objects would stop the server for 50 ms
-
-        tasks = [keyring.guard(context)]
-        try:
-            routers = [endpoint.bind(context, settings, stack) for endpoint in chosen]
-            if settings.metrics:
-                stack.callback(serve_metrics(registry, meter, *settings.metrics))
-            tasks += [asyncio.create_task(start()) for start in routine]
-            stale = meter.stale_seconds if settings.follow else None
-            fronts += [
-                ZeroMQFront(r, dispatcher, keyring, stale, len(routers) < 2) for r in routers
-            ]
+            routine.append(("the watchdog", seconds, systemd.feed_watchdog))
+        async with chores.doing(*routine):
             await _serve_until_stopped(routers, keyring, len(registry.models))
             for front in fronts:
                 front.stop_reading()
             await dispatcher.close()
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
-        await _save(registry)
     log.info("stopped")
 
 
@@ -139,12 +107,3 @@ async def _serve_until_stopped(
     await stop.wait()
     systemd.notify("STOPPING=1")
     systemd.ask_for_time("saving models")
-
-
-async def _save(registry: Registry) -> None:
-    # What the chores had begun is finished first.
-    await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
-    try:
-        await chores.snapshot(registry, everything=True)
-    except Exception as error:
-        log.warning("no last snapshot; the next start will use the log: %s", as_refusal(error))

@@ -38,6 +38,11 @@ class Policy:
         return policy
 
     @property
+    def has_default(self) -> bool:
+        """Whether a row that is given no label takes one."""
+        return self.default_label is not None or self.default_label_from is not None
+
+    @property
     def horizon(self) -> float:
         """The age at which a row stops waiting."""
         return self.label_after or self.retention

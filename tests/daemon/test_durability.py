@@ -1,6 +1,5 @@
 """No acknowledged write is lost or doubled, whatever happens to the process or the disk."""
 
-import asyncio
 import resource
 import sqlite3
 import subprocess
@@ -13,16 +12,11 @@ import psutil
 import pytest
 
 import sdstream
-from benchmarks.daemon import crashes
-from benchmarks.daemon.common import stream
 from sdstream.protocol import errors
+from sdstream.protocol.policy import DAY
 from sdstream_client import Client
-from sdstream_daemon.models.model import Model
-from sdstream_daemon.settings import Policy
-from sdstream_daemon.storage.entries import Lesson
-from sdstream_daemon.storage.records import Record
-from sdstream_daemon.storage.snapshots import Snapshots
-from sdstream_daemon.storage.store import Store
+from sdstream_daemon.storage.snapshots import Snapshot, outdated
+from tests.daemon.measures import stream
 from tests.daemons import START_SECONDS, Daemon, Plain, eventually
 
 X, Y = stream(3000)
@@ -43,12 +37,6 @@ def flip_a_bit(path):
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 4
     path.write_bytes(data)
-
-
-def test_kills_under_load_lose_nothing_and_double_nothing(tmp_path):
-    figures = crashes.run(tmp_path, kills=4)
-    assert figures["acknowledged"] > 0
-    assert (figures["lost"], figures["doubled"], figures["equal"]) == (0, 0, True)
 
 
 def test_replies_scores_waiting_rows_and_a_pause_all_survive_a_kill(tmp_path):
@@ -201,7 +189,7 @@ def test_a_damaged_log_is_noticed_and_a_newer_state_is_left_alone(tmp_path):
         client.drop_model()
         assert client.predict_one(ROW) is None
         daemon.kill()
-        change("PRAGMA user_version = 2")
+        change("PRAGMA user_version = 1000")
         with pytest.raises(RuntimeError, match="newer sdstream"):
             daemon.start()
 
@@ -216,29 +204,6 @@ def test_an_emptied_database_does_not_cost_the_snapshots(tmp_path):
         assert sdstream.load(*snapshot_files(daemon)).rows_learned == 1
 
 
-def test_a_model_dropped_while_its_snapshot_is_due_is_passed_over(tmp_path):
-    async def take():
-        with closing(Store(tmp_path)) as store:
-            model = Model(Record(1, "m", "sd", {}, Policy()), sdstream.SDClassifier(), stored=True)
-            model.lineage = ""  # as `drop` leaves it
-            return await Snapshots(tmp_path, store, 1).take(model)
-
-    assert asyncio.run(take()) == 0
-
-
-def test_a_lesson_on_which_the_model_fails_is_skipped_and_its_values_not_logged(caplog):
-    class Failing(sdstream.SDClassifier):
-        def learn_batch(self, batch, *args):
-            raise RuntimeError(repr(batch))
-
-    model = Model(Record(1, "m", "sd", {}, Policy()), Failing(), stored=True)
-    lesson = Lesson.read({"op": "learn", "x": {"card": "private-value"}, "y": 1})
-    assert asyncio.run(model.learn(7, lesson, 0)) is None
-    assert (model.position, model.rows_skipped) == (7, 1)
-    assert "RuntimeError" in caplog.text
-    assert "private-value" not in caplog.text
-
-
 def test_every_kind_of_model_comes_back_from_a_snapshot_and_the_log(tmp_path):
     with Daemon(tmp_path, "--all-kinds") as daemon, Client(daemon.endpoint) as client:
         for kind in sdstream.KINDS:
@@ -250,3 +215,15 @@ def test_every_kind_of_model_comes_back_from_a_snapshot_and_the_log(tmp_path):
         daemon.kill()
         daemon.start()
         assert [k for k in sdstream.KINDS if not equals_twin(client.for_model(k), 600, k)] == []
+
+
+def test_a_week_of_daily_snapshots_is_kept_with_the_pinned_and_the_last_two():
+    hourly = [Snapshot(hour, hour, hour * 3600.0, 0, 0, hour == 200, "") for hour in range(240)]
+    kept = set(hourly) - set(outdated(hourly, base=238, oldest=3 * DAY))
+    assert sorted(s.id for s in kept) == [71, 95, 119, 143, 167, 191, 200, 215, 238, 239]
+
+
+def test_the_snapshot_from_before_a_long_quiet_time_is_kept():
+    days = [0, 30, 30.1, 30.2]
+    listed = [Snapshot(n, n, day * DAY, 0, 0, False, "") for n, day in enumerate(days)]
+    assert outdated(listed, base=2, oldest=23 * DAY) == [listed[1]]

@@ -4,7 +4,6 @@ import asyncio
 import re
 import threading
 import urllib.request
-from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -12,11 +11,11 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import sdstream
-from benchmarks.daemon import crowd, growth
-from benchmarks.daemon.common import MB, stream
 from sdstream.protocol import errors
 from sdstream_client import Client, link
-from sdstream_daemon.models.registry import Registry
+from sdstream_daemon.models.replay import Replayer
+from tests.daemon import crowd
+from tests.daemon.measures import MB, learned_rows, stream, waiting_rows
 from tests.daemons import Daemon, Refused
 
 X, Y = stream(1200)
@@ -63,10 +62,10 @@ def test_a_client_waits_out_a_create_that_takes_as_long_as_a_compile(shared, cli
     assert client.stats()["kind"] == "knn"
 
 
-def test_many_creates_of_a_new_kind_take_one_thread_to_compile_it(tmp_path, monkeypatch):
+def test_many_creates_of_a_new_kind_take_one_thread_to_compile_it(monkeypatch):
     async def warm_up_together():
-        registry = Registry(SimpleNamespace(state_dir=tmp_path, keep_snapshots=1), store=None)
-        await asyncio.gather(*(registry.warm_up("knn") for _ in range(50)))
+        replayer = Replayer(None, None, scores=False)
+        await asyncio.gather(*(replayer.warm_up("knn") for _ in range(50)))
 
     compiled = []
     monkeypatch.setattr(sdstream, "warm_up", compiled.append)
@@ -135,6 +134,47 @@ def test_a_snapshot_is_not_overtaken_by_a_write_sent_after_it(call):
     assert call("snapshots")["snapshots"][0]["rows_learned"] == 1
 
 
+def test_writes_sent_together_keep_their_order_around_a_pause_and_a_bad_one_fails_alone(
+    client, call
+):
+    def send(numbers):
+        for i in numbers:
+            call.send("learn", x=dict(enumerate(X[i].tolist())), y=int(Y[i]))
+
+    call("learn", x=dict(enumerate(X[0].tolist())), y=int(Y[0]))
+    send(range(1, 30))
+    call.send("learn", x={0: 0.5}, y="0")  # which cannot be a class beside 0
+    call.send("pause")
+    send(range(30, 60))
+    replies = [call.receive() for _ in range(61)]
+    assert [r["error"]["code"] for r in replies if "error" in r] == ["bad_input"]
+    assert same(client, twin_of(slice(30)))
+    client.resume()
+    assert same(client, twin_of(slice(60)))
+
+
+def test_configure_changes_only_what_it_is_given(client):
+    client.create_model(retention="400d", label_after="60d", default_label=0)
+    client.configure(score=False)
+    stats = client.stats()
+    kept = stats["retention"], stats["label_after"], stats["default_label"], stats["score"]
+    assert kept == (400 * 86_400, 60 * 86_400, 0, False)
+
+
+def test_a_named_batch_is_learned_again_only_if_a_rollback_took_it_back(client):
+    client.create_model()
+    empty = client.snapshot()
+    for _ in range(2):
+        client.learn_many(X, Y, once="march")
+    client.rollback(empty)
+    whole = next(s["snapshot"] for s in client.snapshots() if s["rows_learned"] == len(X))
+    client.learn_many(X, Y, once="march")
+    assert same(client, twin_of(slice(None)))
+    client.rollback(whole)
+    client.learn_many(X, Y, once="march")
+    assert same(client, twin_of(slice(None)))
+
+
 def test_a_label_that_the_model_would_refuse_is_refused_even_at_weight_zero(call):
     call("learn", x={"a": 1}, y=1)
     call("pause")
@@ -151,8 +191,8 @@ def test_stats_score_each_row_before_it_is_learned(client):
     client.learn_many(X, Y)
     stats = client.stats()
     answers = sdstream.create("sd", seed=3).predict_then_learn_many(X, Y)
-    assert stats["accuracy"] == pytest.approx(np.mean(answers == Y))
-    assert stats["repeat_last_accuracy"] == pytest.approx(np.sum(Y[1:] == Y[:-1]) / len(Y))
+    assert stats["accuracy"] == pytest.approx(np.mean(answers[1:] == Y[1:]))
+    assert stats["repeat_last_accuracy"] == pytest.approx(np.mean(Y[1:] == Y[:-1]))
     assert stats["roc_auc"] > 0.8
     assert min(stats["rectangles_grown"], stats["memory_bytes"]) > 0
     timing = stats["daemon"]["operations"]["learn_many"]
@@ -171,7 +211,7 @@ def test_prometheus_gets_the_same_figures_on_loopback_and_names_stay_text(shared
             for sample in family.samples
         }
     assert values["sdstream_model_accuracy", model.model] == model.stats()["accuracy"]
-    assert values["sdstream_class_rows", model.model, 'say "yes"\n'] == Y.sum()
+    assert values["sdstream_class_rows", model.model, 'say "yes"\n'] == Y[1:].sum()
     assert values["sdstream_operation_latency_seconds", "0.99", "learn_many"] > 0
 
 
@@ -179,7 +219,7 @@ def test_the_log_holds_no_feature_values(shared, client, call):
     client.predict_one({"card": "private-value"}, id=1)
     client.label(1, 0)
     client.snapshot()
-    call.send("learn", x={"card": ["private-value"]}, y=0)
+    call.send("learn", x={"card": 1}, y=["private-value"])
     assert "private-value" in call.receive()["error"]["message"]
     assert "private-value" not in shared.log()
 
@@ -192,7 +232,7 @@ def test_a_crowd_is_served_beside_a_client_that_floods_and_one_that_never_reads(
 
 def test_predictions_are_answered_in_the_middle_of_a_batch(call):
     X, y = stream(10_000)
-    call("learn", x={0: 0.5}, y=0)
+    call("learn", x=dict(enumerate(X[0].tolist())), y=0)
     call.send(
         "learn_many",
         X={"rows": len(X), "names": [*range(10)], "numbers": X.tobytes()},
@@ -201,14 +241,18 @@ def test_predictions_are_answered_in_the_middle_of_a_batch(call):
     seen = set()
     while 10_001 not in seen:
         call.send("models")
-        while "models" not in (result := call.receive()["result"]):
-            assert result == {"rows": 10_000}
-        seen |= {m["rows_learned"] for m in result["models"] if m["name"] == call.envelope["model"]}
+        while "models" not in (result := call.receive())["result"]:
+            assert result["result"] == {"rows": 10_000}
+        seen |= {
+            m["rows_learned"]
+            for m in result["result"]["models"]
+            if m["name"] == call.envelope["model"]
+        }
     assert seen - {1, 10_001}
 
 
 def test_neither_learned_nor_waiting_rows_grow_the_memory(tmp_path):
     with Daemon(tmp_path, "--set", "size=small") as daemon:
-        for trial, n_rows in ((growth.learned_rows, 200_000), (growth.waiting_rows, 30_000)):
+        for trial, n_rows in ((learned_rows, 200_000), (waiting_rows, 30_000)):
             sizes, _ = trial(daemon, 3, n_rows)
             assert sizes[-1] < sizes[0] + 30 * MB

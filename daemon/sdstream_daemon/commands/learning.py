@@ -1,211 +1,191 @@
-"""Predicting, learning and labelling."""
+"""Predicting, learning, and asking a model about itself."""
 
+import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from sdstream.errors import InputError
-from sdstream.inputs.batches import Batch, Table
-from sdstream.inputs.rows import Label, check_classes, read_label, read_row, read_weight
+from sdstream.estimator.base import Estimator
+from sdstream.explain.explanation import heaviest
+from sdstream.history.settings import read_times
+from sdstream.inputs.batches import Coded, Table
+from sdstream.inputs.examples import Examples
+from sdstream.inputs.rows import Label, check_classes
 from sdstream.protocol import codec, errors
-from sdstream_daemon.labels import events, order
-from sdstream_daemon.models.model import Model, breathe
-from sdstream_daemon.models.registry import Change, Commit, Registry
-from sdstream_daemon.request import Request
-from sdstream_daemon.storage import records
-from sdstream_daemon.storage.entries import Lesson
-from sdstream_daemon.storage.records import Record
-from sdstream_daemon.storage.store import Db
+from sdstream.protocol import operations as ops
+from sdstream.protocol.codec import Message
+from sdstream.protocol.request import Request
+from sdstream_daemon.commands import handles
+from sdstream_daemon.models.model import Model
+from sdstream_daemon.models.pace import in_thread
+from sdstream_daemon.models.registry import Registry
+from sdstream_daemon.storage import receipts
+from sdstream_daemon.storage.entries import Asker, Learn
+from sdstream_daemon.storage.transaction import Change, Transaction
 
-ROWS_PER_BREATH = 128
-MAX_TOP = 1000
-
-_LABEL_ERRORS = {
-    errors.UnknownIdError.code: "no prediction was made with the id {!r}",
-    errors.ExpiredIdError.code: "the row with the id {!r} waited too long for its label",
-    errors.AlreadyLearnedError.code: "the row with the id {!r} has already been learned",
-}
-
-# The result of a prediction, the classes it knew, and each id with its row and probabilities.
-Answer = tuple[codec.Message, Sequence[Label], list[tuple[str, bytes, bytes]]]
+GATHERED_FEATURES = 256  # a wider row is a write of its own, so that a group stays small
+QUICK_CELLS = 1 << 16  # probabilities that are packed without leaving the event loop
 
 
-def predict(registry: Registry, request: Request) -> codec.Message:
-    return _predict(registry.find(request.model), codec.field(request.fields, "x", dict))
+@handles(ops.Predict)
+def predict(registry: Registry, request: ops.Predict) -> Message | asyncio.Task[Message]:
+    model = registry.find(request.model)
+    answer = model.answer_now(_predict, model.estimator, request)
+
+    def watched(result: Message) -> Message:
+        model.monitor.served([request.x], result["classes"], [result["proba"]])
+        return result
+
+    async def later(pending: asyncio.Task[Message]) -> Message:
+        return watched(await pending)
+
+    return watched(answer) if isinstance(answer, dict) else asyncio.create_task(later(answer))
 
 
-def _predict(model: Model, x: Any) -> codec.Message:
-    answer = model.estimator.predict_proba_one(x)
+def _predict(estimator: Estimator, request: ops.Predict) -> Message:
+    answer = estimator.predict_proba_one(request.x)
     classes, proba = list(answer), list(answer.values())
     label = classes[proba.index(max(proba))] if proba else None
-    return {"label": label, "classes": classes, "proba": proba}
+    result = {"label": label, "classes": classes, "proba": proba}
+    if request.reasons:
+        result["reasons"] = _method(estimator, "reasons_one")(request.x, request.reasons)
+    return result
 
 
-async def predict_many(registry: Registry, request: Request) -> codec.Message:
-    full = codec.field(request.fields, "proba", bool, False)
-    batch = codec.unpack_batch(request.fields.get("X"))
-    return codec.pack_predictions(*await registry.find(request.model).predict(batch), full)
+@handles(ops.PredictMany)
+async def predict_many(registry: Registry, request: ops.PredictMany) -> Message:
+    model = registry.find(request.model)
+    if request.reasons:
+        _method(model.estimator, "reasons_one")
+    answers = await model.answer(request.X, reasons=bool(request.reasons))
+    model.monitor.served(request.X, answers.classes, answers.proba)
+
+    def pack() -> Message:
+        shares = answers.shares
+        reasons = None if shares is None else heaviest(answers.features, shares, request.reasons)
+        return codec.pack_predictions(answers.classes, answers.proba, request.proba, reasons)
+
+    is_quick = answers.proba.size <= QUICK_CELLS and not request.reasons
+    return pack() if is_quick else await in_thread(pack)
 
 
-async def predict_with_id(registry: Registry, request: Request) -> Any:
-    event, x = codec.read_id(request.fields["id"]), read_row(codec.field(request.fields, "x", dict))
-
-    async def answer(model: Model) -> Answer:
-        result = _predict(model, x)
-        proba = np.array(result["proba"], "<f8").tobytes()
-        return result, result["classes"], [(event, codec.encode(x), proba)]
-
-    return await _remember(registry, request, answer)
+@handles(ops.Learn)
+def learn(registry: Registry, request: ops.Learn) -> asyncio.Future[Any]:
+    gather = len(request.x) <= GATHERED_FEATURES
+    return registry.write(request, _prepare_rows, create=True, gather=gather)
 
 
-async def predict_with_ids(registry: Registry, request: Request) -> Any:
-    full = codec.field(request.fields, "proba", bool, False)
-    ids, batch = codec.unpack_ids(request.fields), codec.unpack_batch(request.fields.get("X"))
-    if len(ids) != len(batch):
-        raise InputError(f"there are {len(batch):,} rows but {len(ids):,} ids")
+async def _prepare_rows(registry: Registry, model: Model, requests: list[ops.Learn]) -> Change:
+    weights = [request.w for request in requests]
+    examples = Examples(
+        [request.x for request in requests],
+        Coded.of([request.y for request in requests]),
+        None if set(weights) == {1} else np.array(weights, np.float64),
+    )
+    append = await _sequence(model, examples)
 
-    async def answer(model: Model) -> Answer:
-        classes, proba = await model.predict(batch)
-        given = [row.tobytes() for row in proba.astype("<f8")]
-        rows = list(zip(ids, await _pack_rows(batch), given, strict=True))
-        return codec.pack_predictions(classes, proba, full), classes, rows
+    def change(tx: Transaction) -> list[Message]:
+        append(tx)
+        return [{"rows": 1}] * len(requests)
 
-    return await _remember(registry, request, answer)
-
-
-async def _pack_rows(batch: Batch) -> list[bytes]:
-    packed, size = [], 0
-    for i in range(len(batch)):
-        packed.append(codec.encode(batch.row(i) if isinstance(batch, Table) else batch[i]))
-        # A table names its columns once, and the stored rows each repeat them.
-        if (size := size + len(packed[-1])) > 16 * codec.MAX_MESSAGE_BYTES:
-            raise errors.OverLimitError("these rows are over 16 times the message_bytes limit")
-        if i % ROWS_PER_BREATH == ROWS_PER_BREATH - 1:
-            await breathe()
-    return packed
+    return change
 
 
-async def _remember(
-    registry: Registry, request: Request, answer: Callable[[Model], Awaitable[Answer]]
-) -> Any:
-    result = None
-
-    async def prepare(model: Model) -> Change:
-        nonlocal result
-        result, classes, rows = await answer(model)
-        now, packed = time.time(), codec.encode(classes)
-
-        def change(db: Db) -> Commit:
-            events.remember(db, model.id, now, packed, rows)
-            return Commit(result, due_by=now + model.policy.horizon)
-
-        return change
-
-    try:
-        return await registry.write(request, prepare, create=True)
-    except errors.DaemonError as error:
-        if result:
-            error.details["prediction"] = result
-        raise
+@handles(ops.LearnMany, ops.PredictThenLearn)
+def learn_many(registry: Registry, request: ops.LabelledRows) -> asyncio.Future[Any]:
+    return registry.write(request, _prepare_batch, create=True)
 
 
-async def learn(registry: Registry, request: Request) -> Any:
-    codec.field(request.fields, "proba", bool, False)
-    lesson = Lesson.read(request.fields)
-    result = None if lesson.asked_by else {"rows": len(lesson.batch)}
+async def _prepare_batch(
+    registry: Registry, model: Model, requests: list[ops.LearnMany | ops.PredictThenLearn]
+) -> Change:
+    [request], asker = requests, None
+    result: Message | None = {"rows": len(request.X)}
+    if isinstance(request, ops.LearnMany):
+        undone = model.record.undone
+        has_learned = partial(receipts.has_learned, model=model.id, request=request, undone=undone)
+        if request.once is not None and await registry.store.run(has_learned):
+            return lambda tx: [{"rows": 0}]
+    elif model.paused:
+        answers = await model.answer(request.X)
+        result = codec.pack_predictions(answers.classes, answers.proba, request.proba)
+    else:
+        asker, result = Asker(request.client, request.seq, request.proba), None
+    append = await _sequence(model, request.examples, asker)
 
-    async def prepare(model: Model) -> Change:
-        labels = lesson.named()
-        known = set(model.estimator.classes).issuperset(labels)
+    def change(tx: Transaction) -> list[Message | None]:
+        position = append(tx)
+        if isinstance(request, ops.LearnMany):
+            receipts.note_learned(tx.db, tx.record.id, request, position)
+        return [result]
 
-        def change(db: Db) -> Commit:
-            if not known:
-                record = Record.load(db, model.id)
-                check_classes(list(dict.fromkeys([*record.classes, *labels])))
-                record.claim(lesson.taught())
-                record.save(db)
-            position = records.append(db, model.id, request.data)
-            return Commit(result, [(position, request.data)], parsed=lesson)
-
-        return change
-
-    return await registry.write(request, prepare, create=True)
-
-
-async def label(registry: Registry, request: Request) -> Any:
-    fields = request.fields
-    event, weight = codec.read_id(fields.get("id")), 1 if fields.get("w") is None else fields["w"]
-
-    def result(codes: list[str]) -> codec.Message:
-        if (code := codes[0]) != events.OK:
-            raise errors.error_from({"code": code, "message": _LABEL_ERRORS[code].format(event)})
-        return {}
-
-    labels = [(event, read_label(fields.get("y")), read_weight(weight))]
-    return await _label(registry, request, labels, result)
+    return change
 
 
-async def label_many(registry: Registry, request: Request) -> Any:
-    ids = codec.unpack_ids(request.fields)
-    y = codec.unpack_labels(request.fields, len(ids))
-    w = codec.unpack_weights(request.fields, len(ids))
-    weights = [1.0] * len(ids) if w is None else w.tolist()
-    labels = list(zip(ids, [y.values[code] for code in y.codes.tolist()], weights, strict=True))
-    return await _label(registry, request, labels, lambda codes: {"results": codes})
+async def _sequence(model: Model, examples: Examples, asker: Asker | None = None) -> Change:
+    """Refuse what the learner would refuse. The change logs the rows, and gives their position."""
+    estimator, taught = model.estimator, []
+    if isinstance(examples.batch, Table) and examples.batch.declared:
+        await model.call(estimator.check_columns, examples.batch)
+    if not set(model.record.classes).issuperset(examples.labels.values):
+        check_classes(list(dict.fromkeys([*model.record.classes, *_used(examples.labels)])))
+        # The label of a row of weight 0 is checked like any other, but becomes no class.
+        weights = examples.weights
+        taught = _used(examples.labels if weights is None else examples.labels[weights > 0])
+    times = np.full(len(examples), time.time())
+    if (column := estimator.time) is not None:
+        times = read_times(examples.batch, column)
+    score_at = times if model.policy.score or asker else None
+    entry = Learn(await model.backfill(examples), None, score_at, asker)
+
+    def append(tx: Transaction) -> int:
+        tx.record.claim(taught)
+        return tx.append(entry)
+
+    return append
 
 
-async def _label(
-    registry: Registry,
-    request: Request,
-    labels: list[tuple[str, Label, float]],
-    result: Callable[[list[str]], codec.Message],
-) -> Any:
-    async def prepare(model: Model) -> Change:
-        def change(db: Db) -> Commit:
-            record, now = Record.load(db, model.id), time.time()
-            answer = result(events.label(db, record, now, labels))
-            release = order.advance(db, record, now)
-            return Commit(answer, release.lessons, release.due)
-
-        return change
-
-    answer = await registry.write(request, prepare, create=False)
-    await registry.catch_up(request.model)
-    return answer
+def _used(labels: Coded[Label]) -> list[Label]:
+    return [labels.values[code] for code in np.unique(labels.codes).tolist()]
 
 
-def explain(registry: Registry, request: Request) -> Any:
-    x = codec.field(request.fields, "x", dict)
-    return _method(registry, request, "explain_one")(x, top=_top(request, 5)).to_dict()
+@handles(ops.Classes)
+def classes(registry: Registry, request: ops.Classes) -> Message:
+    return {"classes": list(registry.find(request.model).estimator.classes)}
 
 
-async def neighbours(registry: Registry, request: Request) -> codec.Message:
-    x = codec.field(request.fields, "x", dict)
-    found = _method(registry, request, "neighbours")(x, top=_top(request, 5))
-    return {"neighbours": [vars(near) | {"x": list(near.x.items())} for near in found]}
+@handles(ops.Explain)
+async def explain(registry: Registry, request: ops.Explain) -> Any:
+    return (await _ask(registry, request, "explain_one", request.x, request.top)).to_dict()
 
 
-async def importances(registry: Registry, request: Request) -> codec.Message:
-    found = _method(registry, request, "feature_importances")()
+@handles(ops.Neighbours)
+async def neighbours(registry: Registry, request: ops.Neighbours) -> Message:
+    found = await _ask(registry, request, "neighbours", request.x, request.top)
+    listed = (vars(near) | {"x": list(near.x.items())} for near in found)
+    return {"neighbours": await in_thread(list, listed)}
+
+
+@handles(ops.Importances)
+async def importances(registry: Registry, request: ops.Importances) -> Message:
+    found = await _ask(registry, request, "feature_importances")
     return {"names": list(found), "importances": list(found.values())}
 
 
-async def rules(registry: Registry, request: Request) -> codec.Message:
-    found = _method(registry, request, "strongest_rules")(_top(request, 10))
-    return {"rules": [rule.to_dict() for rule in found]}
+@handles(ops.Rules)
+async def rules(registry: Registry, request: ops.Rules) -> Message:
+    found = await _ask(registry, request, "strongest_rules", request.top)
+    return {"rules": await in_thread(list, (rule.to_dict() for rule in found))}
 
 
-def _method(registry: Registry, request: Request, name: str) -> Any:
-    estimator = registry.find(request.model).estimator
+async def _ask(registry: Registry, request: Request, name: str, *args: Any) -> Any:
+    model = registry.find(request.model)
+    return await model.call(_method(model.estimator, name), *args)
+
+
+def _method(estimator: Estimator, name: str) -> Any:
     if not hasattr(estimator, name):
         raise errors.UnsupportedError(f"a model of kind {estimator.kind!r} has no {name}")
     return getattr(estimator, name)
-
-
-def _top(request: Request, default: int) -> int:
-    top: int = codec.field(request.fields, "top", int, default)
-    if not 0 <= top <= MAX_TOP:
-        raise InputError(f"top must be from 0 to {MAX_TOP:,}")
-    return top

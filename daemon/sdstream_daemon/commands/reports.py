@@ -1,40 +1,42 @@
 """What the daemon says about itself and its models."""
 
-import time
 from importlib.metadata import version
 from typing import Any
 
-from sdstream.protocol import codec
-from sdstream_daemon.labels import order
+from sdstream.protocol import codec, limits
+from sdstream.protocol import operations as ops
+from sdstream.protocol.request import Request
+from sdstream_daemon.commands import handles
+from sdstream_daemon.labels.report import report
 from sdstream_daemon.meter import Meter
 from sdstream_daemon.models.model import Model
+from sdstream_daemon.models.pace import in_thread
 from sdstream_daemon.models.registry import Registry
-from sdstream_daemon.request import Request
-from sdstream_daemon.storage import records
-from sdstream_daemon.storage.records import Record
-from sdstream_daemon.storage.store import Db
 
 VERSION = version("sdstream")
 
 
+@handles(ops.Hello)
 def hello(registry: Registry, request: Request) -> codec.Message:
     settings = registry.settings
     return {
-        "protocol": codec.VERSION,
+        "protocol": limits.VERSION,
         "version": VERSION,
         "role": "replica" if settings.follow else "writer",
         "shard": settings.shard,
-        "limits": codec.LIMITS | {"models": settings.max_models},
+        "limits": limits.LIMITS | {"models": settings.max_models},
     }
 
 
+@handles(ops.Models)
 async def list_models(registry: Registry, request: Request) -> codec.Message:
     return {"models": [_summary(model) for _, model in sorted(registry.models.items())]}
 
 
-async def stats(meter: Meter, registry: Registry, request: Request) -> codec.Message:
+@handles(ops.Stats)
+async def stats(registry: Registry, request: Request) -> codec.Message:
     figures = await model_figures(registry, registry.find(request.model, sound=False))
-    return figures | {"daemon": daemon_figures(meter, registry)}
+    return figures | {"daemon": daemon_figures(registry.meter, registry)}
 
 
 def _summary(model: Model) -> dict[str, Any]:
@@ -50,26 +52,17 @@ def _summary(model: Model) -> dict[str, Any]:
 
 
 async def model_figures(registry: Registry, model: Model) -> dict[str, Any]:
-    def read(db: Db) -> dict[str, Any]:
-        if draft:
-            return order.report(db, draft, time.time()) | {"writes_pending": 0}
-        record = Record.load(db, model.id)
-        pending = records.last_position(db, model.id) - model.position
-        return order.report(db, record, time.time()) | {"writes_pending": pending}
-
-    async with registry.gate(model.name):  # so that it is not dropped under the query
-        model = registry.find(model.name, sound=False)
-        draft = model.draft
-        pending = registry.store.run(read)
-    stored = await pending
-    scores = model.scores.report()
+    described = {} if model.failed or model.damage else await model.call(model.estimator.describe)
+    scores = await in_thread(model.monitor.scores.report)
     scores["rows_scored"] = scores.pop("rows")
     return {
-        **model.estimator.describe(),
+        "classes": list(model.estimator.classes),
+        **described,
         **_summary(model),
         **vars(model.policy),
-        **stored,
+        **report(model.record),
         **scores,
+        "writes_pending": model.logged - model.position,
         "feature_names": list(model.estimator.features),
         "rows_skipped": model.rows_skipped,
         "last_snapshot": model.snapshot_time,

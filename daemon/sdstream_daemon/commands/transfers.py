@@ -1,130 +1,171 @@
-"""Model files and backups, which cross the wire in pieces. No path ever does."""
+"""Model files, backups and the log, on their way to and from clients and replicas."""
 
-import asyncio
 import os
 import tarfile
-import tempfile
-import time
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import IO
+from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import IO, Any
 
 import sdstream
+from sdstream.persistence import modelfile
 from sdstream.protocol import codec, errors
-from sdstream.scoring.scores import Scoreboard
-from sdstream_daemon.commands import admin
+from sdstream.protocol import operations as ops
+from sdstream.protocol.codec import Message
+from sdstream.protocol.limits import MAX_MODEL_FILE_BYTES
+from sdstream.protocol.policy import Policy
+from sdstream.protocol.request import Request
+from sdstream_daemon.commands import admin, handles
+from sdstream_daemon.models import saving
+from sdstream_daemon.models.model import Model
+from sdstream_daemon.models.pace import in_thread
 from sdstream_daemon.models.registry import Registry
-from sdstream_daemon.request import Request
-from sdstream_daemon.settings import Policy
-from sdstream_daemon.storage import store
+from sdstream_daemon.storage import log, receipts, store
+from sdstream_daemon.storage.records import Record
+from sdstream_daemon.storage.store import Db
 
-PIECE_BYTES = 1 << 20
-IDLE_SECONDS = 300.0
-MAX_TRANSFERS = 16
+PIECE_BYTES = 256 << 10  # a fifth of a second at 10 Mbit/s
+INLINE_BYTES = 32 << 10  # so little of a log goes in the reply to `follow` itself
 COPY_NAME = "backup.tmp"
 
 
-@dataclass
-class Transfer:
-    file: IO[bytes]  # has no name, so a crash leaves nothing behind
-    size: int = 0
-    used: float = field(default_factory=time.monotonic)
+@handles(ops.Upload)
+async def upload(registry: Registry, request: ops.Upload) -> Message:
+    offset, data, transfers = request.offset, request.data, registry.transfers
+    if offset + len(data) > MAX_MODEL_FILE_BYTES:
+        raise errors.OverLimitError(
+            f"the file is over the model_file_bytes limit of {MAX_MODEL_FILE_BYTES:,}"
+        )
+    transfer = transfers.find(request.client, offset) if offset else transfers.begin(request.client)
+    transfer.touch()
+    if await in_thread(os.pwrite, transfer.file.fileno(), data, offset) < len(data):
+        raise errors.DiskFullError("the daemon's disk is full, so the file was not received")
+    transfer.size = max(transfer.size, offset + len(data))
+    return {"size": transfer.size}
 
 
-class Transfers:
-    def __init__(self) -> None:
-        self._open: dict[bytes, Transfer] = {}
-
-    def expire(self) -> None:
-        for client, transfer in list(self._open.items()):
-            if time.monotonic() - transfer.used > IDLE_SECONDS:
-                self._open.pop(client).file.close()
-
-    def _begin(self, registry: Registry, request: Request) -> Transfer:
-        if not request.client:
-            raise errors.BadRequestError("a transfer needs the field 'client'")
-        if request.client in self._open:
-            self._open.pop(request.client).file.close()
-        if len(self._open) >= MAX_TRANSFERS:
-            raise errors.BusyError(f"{MAX_TRANSFERS} transfers are already under way")
-        file = tempfile.TemporaryFile(dir=registry.settings.state_dir)  # noqa: SIM115
-        return self._open.setdefault(request.client, Transfer(file))
-
-    def _find(self, request: Request, offset: int) -> Transfer:
-        transfer = self._open.get(request.client)
-        if not transfer or not 0 <= offset <= transfer.size:
-            raise errors.BadRequestError(
-                f"no transfer of this client has reached byte {offset}; start it again"
-            )
-        transfer.used = time.monotonic()
-        return transfer
-
-    async def upload(self, registry: Registry, request: Request) -> codec.Message:
-        offset = codec.field(request.fields, "offset", int)
-        data = codec.field(request.fields, "data", bytes)
-        if offset + len(data) > codec.MAX_MODEL_FILE_BYTES:
-            raise errors.OverLimitError(
-                f"the file is over the model_file_bytes limit of {codec.MAX_MODEL_FILE_BYTES:,}"
-            )
-        transfer = self._find(request, offset) if offset else self._begin(registry, request)
-        if await asyncio.to_thread(os.pwrite, transfer.file.fileno(), data, offset) < len(data):
-            raise errors.DiskFullError("the daemon's disk is full, so the file was not received")
-        transfer.size = max(transfer.size, offset + len(data))
-        return {"size": transfer.size}
-
-    async def import_model(self, registry: Registry, request: Request) -> codec.Message:
-        size, policy = codec.field(request.fields, "size", int), Policy.read(request.fields)
-        file = self._find(request, size).file
-        with self._open.pop(request.client).file:
-            if not codec.field(request.fields, "replace", bool, False):
-                admin.check_free(registry, request.model)
-            data = await asyncio.to_thread(os.pread, file.fileno(), size, 0)
-        estimator = await asyncio.to_thread(sdstream.loads, data)
+@handles(ops.Import)
+@admin.in_order
+async def import_model(registry: Registry, request: ops.Import) -> None:
+    async with registry.exclusive(request.model):
+        transfer = registry.transfers.find(request.client, request.size)
+        registry.transfers.end(request.client)
+        if not request.replace:
+            admin.check_free(registry, request.model)
+        data = await in_thread(os.pread, transfer.file.fileno(), request.size, 0)
+        estimator = await in_thread(sdstream.loads, data)
         model = registry.models.get(request.model)
-        if not model or model.draft:
-            model = registry.draft(request.model, policy)
-        await admin.install(registry, request, model, estimator, Scoreboard())
-        return {}
-
-    async def backup(self, registry: Registry, request: Request) -> codec.Message:
-        transfer = self._begin(registry, request)
-        transfer.used = float("inf")
-        try:
-            async with registry.snapshots.lock:
-                transfer.size = await asyncio.to_thread(_archive, registry, transfer.file)
-        except Exception:
-            self._open.pop(request.client).file.close()
-            raise
-        transfer.used = time.monotonic()
-        return {"size": transfer.size}
-
-    async def download(self, registry: Registry, request: Request) -> codec.Message:
-        offset = codec.field(request.fields, "offset", int)
-        transfer = self._find(request, offset)
-        data = await asyncio.to_thread(os.pread, transfer.file.fileno(), PIECE_BYTES, offset)
-        if offset + len(data) == transfer.size:  # kept a moment, in case this piece is lost
-            transfer.used -= IDLE_SECONDS - 5
-        return {"data": data}
+        if not model or model.is_draft:
+            model = registry.draft(request.model, Policy().changed(request.policy))
+        incoming, position = Model(model.record, estimator), await saving.present(registry, model)
+        await saving.install(
+            registry,
+            request,
+            model,
+            incoming,
+            position,
+            lambda tx: receipts.forget(tx.db, model.id),
+        )
+    await admin.catch_up(registry, model)
 
 
-async def export(registry: Registry, request: Request) -> codec.Message:
+async def _prepare(
+    registry: Registry, request: Request, model: str | None, fill: Callable[[IO[bytes]], object]
+) -> int:
+    """Have a thread fill a file for `download`, and return its size."""
+    registry.transfers.end(request.client, request.model)
+    transfer = registry.transfers.begin(request.client, model)
+
+    def write() -> int:
+        fill(transfer.file)
+        transfer.file.flush()
+        return transfer.file.tell()
+
+    try:
+        transfer.size = await in_thread(write)
+    except Exception:
+        registry.transfers.end(request.client, model)
+        raise
+    transfer.touch()
+    return transfer.size
+
+
+@handles(ops.Download)
+async def download(registry: Registry, request: ops.Download) -> Message:
+    transfer = registry.transfers.find(request.client, request.offset, request.model)
+    data = await in_thread(os.pread, transfer.file.fileno(), PIECE_BYTES, request.offset)
+    transfer.touch(is_finished=request.offset + len(data) == transfer.size)
+    return {"data": data}
+
+
+@handles(ops.Export)
+async def export(registry: Registry, request: ops.Export) -> Message:
     model = registry.find(request.model)
     async with model.turn:
-        data = await asyncio.to_thread(model.estimator.to_bytes)
-        return {"data": data, "revision": model.revision}
+        state, revision = await model.call(model.estimator.freeze), model.revision
+        if not request.pieces:
+            return {"data": await in_thread(modelfile.dumps, state), "revision": revision}
+        size = await _prepare(registry, request, model.name, lambda f: modelfile.dump(state, f))
+        return {"size": size, "revision": revision}
 
 
-def _archive(registry: Registry, file: IO[bytes]) -> int:
-    folder: Path = registry.snapshots.folder
-    snapshots = list(folder.glob("*.sdm"))
-    copy = folder / COPY_NAME
+@handles(ops.Follow)
+async def follow(registry: Registry, request: ops.Follow) -> Message:
+    """The next part of the log if the replica can go on from there, and otherwise the file."""
+    model = registry.find(request.model)
+
+    def read(db: Db) -> Message | None:
+        if not store.scalar(db, "SELECT 1 FROM models WHERE id = ?", model.id):
+            return None
+        record, last = Record.load(db, model.id), log.last_position(db, model.id)
+        lineage, (ancestor, parted) = registry.run_id + record.epoch, model.ancestor
+        is_descended = request.lineage == ancestor and request.position <= parted
+        if lineage != model.lineage or not (request.lineage == lineage or is_descended):
+            return None
+        if not record.floor <= request.position <= last:
+            return None
+        found = log.read(db, model.id, request.position, last) if request.position < last else []
+        return {
+            "lineage": lineage,
+            "pause": record.pause,
+            "last": last,
+            "data": codec.encode(found),
+        }
+
+    with suppress(errors.StorageError):  # a damaged entry, which the file makes needless
+        if result := await registry.store.run(read):
+            result |= {"position": request.position, "file": False, "size": len(result["data"])}
+            if result["size"] > INLINE_BYTES:
+                data, result["data"] = result["data"], b""
+                await _prepare(registry, request, model.name, lambda file: file.write(data))
+            return result
+    async with saving.frozen(registry, request.model) as (model, image):
+        size = await _prepare(
+            registry, request, model.name, lambda f: modelfile.dump(image.state, f)
+        )
+        result = {"lineage": model.lineage, "pause": model.record.pause, "last": model.logged}
+        return result | {"position": image.position, "file": True, "size": size, "data": b""}
+
+
+@handles(ops.Backup)
+async def backup(registry: Registry, request: ops.Backup) -> Message:
+    shelf = registry.snapshots
+
+    def archive(file: IO[bytes]) -> Any:
+        copy = shelf.folder / COPY_NAME
+        try:
+            registry.store.copy_to(copy)
+            with closing(store.Db(copy)) as db:
+                names = db.execute("SELECT file FROM snapshots").fetchall()
+            with tarfile.open(fileobj=file, mode="w") as tar:
+                tar.add(copy, store.FILE_NAME)
+                for (name,) in names:
+                    with suppress(FileNotFoundError):  # as in the original, which can do without
+                        tar.add(shelf.folder / name, f"{shelf.folder.name}/{name}")
+        finally:
+            copy.unlink(missing_ok=True)
+
     try:
-        registry.store.copy_to(copy)
-        with tarfile.open(fileobj=file, mode="w") as archive:
-            archive.add(copy, store.FILE_NAME)
-            for path in snapshots:
-                archive.add(path, f"{folder.name}/{path.name}")
+        async with shelf.copying:
+            return {"size": await _prepare(registry, request, None, archive)}
     finally:
-        copy.unlink(missing_ok=True)
-    file.flush()
-    return file.tell()
+        await shelf.remove()

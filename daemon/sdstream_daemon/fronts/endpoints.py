@@ -14,8 +14,8 @@ from sdstream.protocol import codec
 from sdstream_daemon import systemd
 from sdstream_daemon.faults import StartError
 from sdstream_daemon.fronts.keys import read_key_pair
-from sdstream_daemon.models.recovery import lock
 from sdstream_daemon.settings import Settings
+from sdstream_daemon.storage.directory import lock
 
 # Requests that ZeroMQ buffers for one connection, beyond which the sender has to wait.
 RECEIVE_QUEUE = 16

@@ -1,210 +1,300 @@
-"""Puts late labels back in the order of their events.
+"""Decides when labelled rows are learned, and moves them to the log.
 
 A stream model takes the order of its rows for the order of time, and labels do not come that way:
-chargebacks are one file of positives. So a labelled row is held until every earlier row is settled,
-or until every class has been heard from for that row or a later one.
+chargebacks are one file of positives. So a cursor goes through the events in order, as far as their
+labels are a fair sample (`fairness`). Labels that come behind it are spread among later rows
+(`mixing`). Each call does a bounded step, and says in the ledger whether more is left.
 """
 
 import math
-from collections import Counter
-from dataclasses import dataclass
-from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
-from sdstream.protocol import codec
-from sdstream_daemon.labels import events
-from sdstream_daemon.labels.events import EXPIRED, HELD, LATE, LEARNED, WAITING
-from sdstream_daemon.settings import DAY
-from sdstream_daemon.storage import records
-from sdstream_daemon.storage.entries import pack_release
-from sdstream_daemon.storage.records import Record
-from sdstream_daemon.storage.store import Db, scalar
+import numpy as np
+from numpy.typing import NDArray
 
-STEP = 2048  # rows of each sort in one transaction
-STEP_BYTES = 8 << 20
-LESSON_BYTES = 64 << 10  # a lesson is decoded in one piece
-LOOK_AHEAD = 100_000
-SILENCE = 30 * DAY  # after this a class stops holding the others back
-REMEMBER_SETTLED = 30 * DAY  # so that a label that is too late is told so
-RECHECK = 3600.0
-PLAUSIBLE_RUN = 64.0  # in nats: 900 rows of a class with 93% of the labels, or 24 of one with 7%
-LAST = 2**63 - 1
+from sdstream.inputs.batches import Floats
+from sdstream.protocol.policy import DAY
+from sdstream_daemon.labels import ageing, events, fairness, lessons, mixing
+from sdstream_daemon.labels.fairness import STOP, UNFAIR, Walk
+from sdstream_daemon.labels.ledger import Labelled, Ledger, Place, stacked
+from sdstream_daemon.labels.tables import HELD, Given
 
-_GOLDEN = (math.sqrt(5) - 1) / 2
+STEP = 512  # rows in one transaction
+STEP_BYTES = 4 << 20
+# Each label pays for a search through this many held rows, so that a long wait costs little.
+ROWS_PER_LABEL = 16
+FIRST_PATIENCE = 30 * DAY  # for a class that has had no label
+P90 = 1.3  # standard deviations above the mean
+FEW_LABELS = 20  # among more, a class with a single label is taken for a slip
+HOUR = 3600.0
+SERVED_PRIOR = 20  # labels that the served probabilities are worth, as the classes' usual shares
 
-
-@dataclass
-class Release:
-    lessons: list[tuple[int, bytes]]
-    n_rows: int
-    due: float  # when to advance again; 0 means at once
+# With nothing to mix them with, this many late rows may be learned together: a model spreads out
+# a run of that length by itself. For each, this many rows must then come in turn before it may
+# happen again, unasked or on request.
+MAX_OVERDRAFT = 1000
+REPAYMENT, REPAYMENT_ON_REQUEST = 200, 10
+NEARLY_ALL = 0.99
 
 
-def advance(db: Db, record: Record, now: float, force: bool = False) -> Release:
-    """Take one step: settle the rows whose time is up, and log those whose turn has come."""
-    if record.pause and not force:  # what is in the log by then is beyond a rollback's reach
-        return Release([], 0, now + RECHECK)
-    model, policy = record.id, record.policy
-    cutoff = now - policy.horizon
-    more = _settle(db, record, cutoff)
-    first_waiting = _first(db, model, WAITING)
+class Stretch(NamedTuple):
+    """Consecutive labelled rows, as the fairness rule takes them."""
 
-    frontier = first_waiting[0] - 1 if first_waiting else LAST
-    if force:
-        frontier = LAST
-    elif policy.label_after:
-        frontier = min(frontier, max(_older(db, model, HELD, cutoff), default=0))
-    elif len(record.classes) > 1:
-        frontier = max(frontier, min(_marks(record, now).values(), default=0))
-    query = f"SELECT n FROM events WHERE model = ? AND state = {HELD} AND n <= ? ORDER BY n LIMIT ?"
-    in_turn = [n for (n,) in db.execute(query, (model, frontier, STEP))]
+    keys: NDArray[np.int64]
+    states: list[int | None]  # None or WAITING for a row that is to get the default label
+    rows: tuple[Any, ...]  # the arguments of `fairness.walk` that have a value for each row
+    end: int  # the last event that was looked at
+    is_last: bool
 
-    runs = [in_turn]
-    if _first(db, model, LATE):
-        # Late rows are shared out over all the steps that the rows in turn will take.
-        ready = scalar(db, f"SELECT count(*) FROM ({query})", model, frontier, LOOK_AHEAD)
-        runs += _late_runs(db, record, len(in_turn), ready, force, idle=not first_waiting)
-        runs.append(sorted(set(_older(db, model, LATE, cutoff)).difference(*runs)))
-    chosen = _interleave(runs)
-    lessons, n_logged = _log(db, model, chosen)
-    if (passed := max(chosen[:n_logged], default=0)) > record.cursor:
-        record.cursor = passed
-        record.save(db)
-
-    if more or n_logged < len(chosen) or n_logged >= STEP // 2:
-        return Release(lessons, n_logged, 0.0)
-    firsts = first_waiting, _first(db, model, HELD), _first(db, model, LATE)
-    due = min([now + RECHECK, *(first[1] + policy.horizon for first in firsts if first)])
-    return Release(lessons, n_logged, max(due, now + 0.01))
+    def walk(self, state: Walk, patience: Floats, n_rows: int | None = None) -> NDArray[np.int8]:
+        return fairness.walk(state, *(column[:n_rows] for column in self.rows), patience)  # type: ignore[call-arg]
 
 
-def purge(db: Db, record: Record, now: float) -> bool:
-    """Delete events that were settled long ago. Returns whether more are left."""
-    cutoff = now - record.policy.horizon - REMEMBER_SETTLED
-    old = _older(db, record.id, LEARNED, cutoff) + _older(db, record.id, EXPIRED, cutoff)
-    db.executemany("DELETE FROM events WHERE n = ?", [(n,) for n in old])
-    return len(old) >= STEP
+def advance(ledger: Ledger, thorough: bool = False) -> int:
+    """Take one step. `thorough` looks at everything, whatever that costs. Returns rows learned."""
+    state = ledger.state
+    state.busy = False
+    if state.redo:
+        ageing.redo_some(ledger)
+        state.busy = True
+        return 0
+    if ledger.record.pause is not None:  # what is in the log by then is beyond a rollback's reach
+        return 0
+    ledger.codes(ledger.record.classes)
+    is_due = thorough or ledger.clock.now >= state.due
+    if is_due:
+        state.due = math.inf
+        ageing.settle(ledger)
+    if not state.recent[2] <= ledger.clock.now < state.recent[2] + HOUR:
+        is_next = ledger.clock.now < state.recent[2] + 2 * HOUR
+        state.recent = state.recent[1] if is_next else state.cursor, state.cursor, ledger.clock.now
+    late = _held(ledger, state.cursor)
+    in_turn = _move_cursor(ledger, is_due or state.n_unseen * ROWS_PER_LABEL >= state.n_searched)
+    n_rows = _mix(ledger, in_turn, late)
+    if not (state.busy or ledger.n_waiting) and state.cursor == state.last:
+        n_rows += _overdraw(ledger, REPAYMENT)
+    if is_due and not state.busy:
+        ageing.purge(ledger)
+    if is_due and state.busy:
+        state.due = -math.inf
+    return n_rows
 
 
-def report(db: Db, record: Record, now: float) -> dict[str, Any]:
-    counts = {state: count.total() for state, count in events.tally(db, record.id).items()}
-    reasons = []
-    if first_held := _first(db, record.id, HELD):
-        behind = [codec.decode(key) for key, n in _marks(record, now).items() if n < first_held[0]]
-        if record.pause:
-            reasons.append("the model is paused")
-        elif record.policy.label_after:
-            reasons.append("rows are learned when they reach the age label_after")
-        elif len(record.classes) < 2:
-            reasons.append("earlier rows have no label, and only one class is known")
-        else:
-            names = ", ".join(map(repr, behind[:10]))
-            reasons.append(f"earlier rows have no label, and the labels of {names} are behind")
-    if counts[LATE]:
-        reasons.append(f"{counts[LATE]:,} labels came after their turn and wait to be spread out")
-    return {
-        "rows_waiting": counts[WAITING],
-        "rows_held": counts[HELD] + counts[LATE],
-        "rows_released": counts[LEARNED],
-        "rows_expired": counts[EXPIRED],
-        "held_reason": "; ".join(reasons) or None,
-    }
+def release(ledger: Ledger) -> int:
+    """Take one step in learning what can safely be learned before its turn."""
+    state = ledger.state
+    if (n_rows := advance(ledger, thorough=True)) or state.busy or ledger.record.pause is not None:
+        return n_rows
+    is_whole = ledger.n_waiting <= (1 - NEARLY_ALL) * (state.last - state.cursor)
+    if is_whole and (early := _oldest(ledger, _held(ledger, state.last, state.cursor))):
+        return lessons.teach(ledger, early)
+    if not ledger.figures["served"].any() and not ledger.state.n_learned:
+        return 0  # nothing says what a fair mix of the classes would be
+    return _mix(ledger, [], _held(ledger, state.last)) or _overdraw(ledger, REPAYMENT_ON_REQUEST)
 
 
-def _marks(record: Record, now: float) -> dict[bytes, int]:
-    latest = max((heard for _, heard in record.marks.values()), default=now)
-    marks = record.all_marks(latest)
-    return {key: n for key, (n, heard) in marks.items() if heard > now - SILENCE}
+def _step(ledger: Ledger) -> int:
+    return min(max(STEP_BYTES // (ledger.state.row_bytes + 1), ROWS_PER_LABEL), STEP)
 
 
-def _in_state(db: Db, model: int, state: int, limit: int) -> Any:
-    query = f"SELECT n, time FROM events WHERE model = ? AND state = {state} ORDER BY n LIMIT ?"
-    return db.execute(query, (model, limit))
-
-
-def _first(db: Db, model: int, state: int) -> Any:
-    return _in_state(db, model, state, 1).fetchone()
-
-
-def _older(db: Db, model: int, state: int, cutoff: float) -> list[int]:
-    return [
-        n for n, _ in takewhile(lambda row: row[1] <= cutoff, _in_state(db, model, state, STEP))
-    ]
-
-
-def _settle(db: Db, record: Record, cutoff: float) -> bool:
-    """Expire the rows that have waited long enough, or give them the default label."""
-    if overdue := _older(db, record.id, WAITING, cutoff):
-        default = record.policy.default_label
-        change = (EXPIRED, b"") if default is None else (HELD, codec.encode(default))
-        db.execute(
-            f"""UPDATE events SET state = ?, label = ?
-            WHERE model = ? AND state = {WAITING} AND n <= ?""",
-            (*change, record.id, overdue[-1]),
-        )
-    return len(overdue) == STEP
-
-
-def _late_runs(
-    db: Db, record: Record, n_in_turn: int, n_ready: int, force: bool, idle: bool
-) -> list[list[int]]:
-    """For each class, the late rows to mix into this step."""
-    if record.policy.label_after and not force:
+def _move_cursor(ledger: Ledger, may_search: bool) -> list[tuple[int, int]]:
+    """Pass the next fair stretch. Returns the key and class of each row to learn in it."""
+    state, patience = ledger.state, _patience(ledger)
+    if state.is_expiring:
+        _wait(ledger)
         return []
-    counts = events.tally(db, record.id)
-    late, labelled = counts[LATE], counts[LATE] + counts[HELD] + counts[LEARNED]
-    shares = {key: labelled[key] / labelled.total() for key in late}
-    part = min(n_in_turn / n_ready if n_ready else 1, STEP / late.total())
-    wanted = Counter({key: math.ceil(count * part) for key, count in late.items()})
-    # With no row waiting, nothing will come to mix with. A run that chance could give does no harm.
-    # While rows are still coming in their turn, more are likely, so less is let through.
-    surprise = -sum(late[key] * math.log(shares[key]) for key in late)
-    if not (force or (idle and surprise <= PLAUSIBLE_RUN / (4 if n_in_turn else 1))):
-        wanted = _dilute(wanted, shares, n_in_turn, labelled.total() * _GOLDEN % 1)
-    query = f"""SELECT n FROM events INDEXED BY late_events
-        WHERE model = ? AND state = {LATE} AND label = ? ORDER BY n LIMIT ?"""
-    return [[n for (n,) in db.execute(query, (record.id, *quota))] for quota in wanted.items()]
+    if state.scout:
+        _scout(ledger, state.scout, patience)
+        return []
+    is_known = state.frontier > state.cursor
+    most = _step(ledger) if may_search or is_known else ROWS_PER_LABEL
+    stretch = _read(ledger, state.cursor, state.walked.key, most)
+    verdicts = stretch.walk(walked := ledger.walk_from(state.walked), patience)
+    n_passed = max(_n_fair(ledger, stretch, verdicts), int((stretch.keys <= state.frontier).sum()))
+    is_blocked = n_passed < len(stretch.keys)
+    state.missing = _missing(walked) if is_blocked else None
+    if may_search or stretch.is_last:
+        state.n_unseen, state.n_searched = 0, len(stretch.keys) - n_passed
+    in_turn = _pass(ledger, stretch, verdicts[:n_passed], patience) if n_passed else []
+    if not is_blocked:
+        state.cursor = max(state.cursor, min(stretch.end, state.settled))
+    if stretch.is_last:
+        if is_blocked:
+            _wait(ledger)
+    elif n_passed or not is_blocked:
+        state.busy, state.n_searched = True, 0
+    elif may_search:
+        state.scout, state.busy = Place(int(stretch.keys[-1]), walked.tobytes()), True
+    return in_turn
 
 
-def _dilute(
-    wanted: Counter[bytes], shares: dict[bytes, float], n_in_turn: int, dither: float
-) -> Counter[bytes]:
-    """The most of `wanted` that leaves no class's late rows at over twice its usual odds.
-
-    The dither lets a rare class in now and then when rows are released one at a time.
-    """
-    caps = {key: 2 * share / (1 + share) for key, share in shares.items()}
-    while True:
-        total = n_in_turn + wanted.total()
-        allowed = Counter({key: int(cap * total + dither) for key, cap in caps.items()})
-        if wanted <= allowed:
-            return wanted
-        wanted &= allowed
-
-
-def _interleave(runs: list[list[int]]) -> list[int]:
-    """Merge runs so that each keeps its order and is spread evenly."""
-    places = [((i + 0.5) / len(run), n) for run in runs for i, n in enumerate(run)]
-    return [n for _, n in sorted(places)]
+def _scout(ledger: Ledger, place: Place, patience: Floats) -> None:
+    """Look further for the end of a fair stretch, without moving the cursor."""
+    state = ledger.state
+    stretch = _read(ledger, place.key, place.key, STEP)
+    verdicts = stretch.walk(walked := ledger.walk_from(place), patience)
+    state.scout, state.busy = None, True
+    state.n_searched += len(stretch.keys)
+    if n_fair := _n_fair(ledger, stretch, verdicts):
+        state.frontier = int(stretch.keys[n_fair - 1])
+    elif stretch.is_last:
+        state.busy = False
+        _wait(ledger)
+    else:
+        state.scout = Place(stretch.end, walked.tobytes())
 
 
-def _log(db: Db, model: int, chosen: list[int]) -> tuple[list[tuple[int, bytes]], int]:
-    """Move leading events to the log. Returns the lessons, and how many rows they hold."""
-    lessons: list[tuple[int, bytes]] = []
-    rows, size, start = [], 0, 0
-    for end, n in enumerate(chosen, 1):
-        query = "SELECT x, label, weight, classes, proba FROM events WHERE n = ?"
-        rows.append(row := db.execute(query, (n,)).fetchone())
-        size += len(row[0]) + len(row[3]) + len(row[4])
-        if size >= LESSON_BYTES or end == len(chosen):
-            lesson = pack_release(rows)
-            position = records.append(db, model, lesson)
-            db.executemany(
-                f"UPDATE events SET state = {LEARNED}, learned = ? WHERE n = ?",
-                [(position, event) for event in chosen[start:end]],
-            )
-            lessons.append((position, lesson))
-            rows, size, start = [], 0, end
-            if sum(len(lesson) for _, lesson in lessons) >= STEP_BYTES:
-                break
-    return lessons, start
+def _wait(ledger: Ledger) -> None:
+    """No more is fair for now. Let the oldest held rows expire, and look again later."""
+    state = ledger.state
+    passed, state.is_expiring = ageing.expire_held(ledger)
+    state.busy |= state.is_expiring
+    if passed > state.cursor:
+        stretch = _read(ledger, state.cursor, state.walked.key, ageing.STEP, passed)
+        if len(stretch.keys):  # the debts go on, so that the next rows are not taken for fair
+            walked = ledger.walk_from(state.walked)
+            stretch.walk(walked, np.full(len(walked), np.inf))
+            state.walked = Place(int(stretch.keys[-1]), walked.tobytes())
+        state.cursor = passed
+
+
+def _missing(walked: Walk) -> tuple[int, ...]:
+    debts = walked["debt"]
+    return tuple(c for c in np.argsort(-debts)[:10].tolist() if debts[c] > fairness.LIMIT)
+
+
+def _patience(ledger: Ledger) -> Floats:
+    """For each class, the age past which its labels are no longer waited for."""
+    figures, policy = ledger.figures, ledger.policy
+    spread = np.sqrt((figures["age_squared"] - figures["age"] ** 2).clip(0))
+    is_heard = figures["n_labels"] > 0
+    # If only one class has ever been reported, the others are withheld and not gone.
+    unheard = FIRST_PATIENCE if is_heard.sum() > 1 else np.inf
+    patience: Floats = np.where(is_heard, 2 * (figures["age"] + P90 * spread), unheard)
+    return patience + 2 * policy.horizon if policy.has_default else patience
+
+
+def _read(ledger: Ledger, after: int, walked: int, most: int, last: int | None = None) -> Stretch:
+    """The next rows that have a label, or that are to get the default one."""
+    state, policy = ledger.state, ledger.policy
+    last = last or (state.settled if policy.label_after else state.last)
+    source = "events LEFT JOIN labels" if policy.has_default else "labels CROSS JOIN events"
+    query = f"""SELECT key, code, state, time, proba, around,
+        CASE WHEN code IS NULL THEN outcome END FROM {source} USING (key) WHERE key > ? AND key <= ?
+        {"" if policy.has_default else "AND code IS NOT NULL"} ORDER BY key LIMIT ?"""
+    found = ledger.db.execute(query, (after, last, most)).fetchall()
+    is_last = len(found) < most
+    end = max(last, after) if is_last else found[-1][0]
+    keys, codes, states, times, proba, around, outcomes = list(zip(*found, strict=True)) or [()] * 7
+    if None in codes:
+        codes = ageing.with_defaults(ledger, codes, proba, outcomes)
+    n_classes = len(ledger.figures)
+    own = np.nan_to_num(stacked(proba, "<f8", n_classes, 0), copy=False)
+    mean = stacked(around, "<f4", n_classes, 0).astype(np.float64)
+    if n_classes > len(known := set(ledger.record.classes)):  # a rollback took some away
+        is_gone = [label not in known for label in state.classes]
+        own[:, is_gone] = mean[:, is_gone] = 0
+    classes, ages = np.array(codes, np.int64), ledger.clock.now - np.array(times, np.float64)
+    rows = np.flatnonzero(classes >= 0)
+    numbers = np.array(keys, np.int64)[rows]
+    gaps = np.diff(numbers, prepend=walked) - 1
+    columns = classes[rows], gaps, own[rows], mean[rows], ages[rows]
+    return Stretch(numbers, [states[i] for i in rows.tolist()], columns, end, is_last)
+
+
+def _n_fair(ledger: Ledger, stretch: Stretch, verdicts: NDArray[np.int8]) -> int:
+    """How many leading rows may be passed."""
+    may_stop = verdicts == STOP
+    _, gaps, _, around, _ = stretch.rows
+    is_informed = around.any(axis=1)
+    if not is_informed.all() and ledger.policy.default_label is None:
+        # With no probabilities to go by, two classes must have been reported for a row or a later
+        # one, unless no label is missing before it.
+        figures = ledger.figures
+        is_real = figures["n_labels"] >= (1 if figures["n_labels"].sum() <= FEW_LABELS else 2)
+        reached = np.sort(np.append(figures["reached"][is_real], [0, 0]))[-2]
+        is_whole = gaps.cumsum() == 0
+        # A model of one class would give that answer to everything.
+        is_whole &= len(ledger.record.classes) > 1 or not ledger.n_waiting
+        may_stop &= is_informed | is_whole | (stretch.keys <= reached)
+    return int(np.flatnonzero(may_stop).max(initial=-1)) + 1
+
+
+def _pass(
+    ledger: Ledger, stretch: Stretch, verdicts: NDArray[np.int8], patience: Floats
+) -> list[tuple[int, int]]:
+    """Move the cursor over leading rows. Those in an unfair part stay held, as late rows."""
+    state, n_rows = ledger.state, len(verdicts)
+    stretch.walk(walked := ledger.walk_from(state.walked), patience, n_rows)
+    keys, codes = stretch.keys[:n_rows].tolist(), stretch.rows[0][:n_rows].tolist()
+    state.walked, state.cursor = Place(keys[-1], walked.tobytes()), keys[-1]
+    rows = list(zip(keys, codes, stretch.states, verdicts.tolist(), strict=False))
+    if unlabelled := [(key, code, -1) for key, code, was, _ in rows if not was]:
+        events.announce(ledger, unlabelled)
+        outcomes = ledger.outcomes([key for key, _, _ in unlabelled])
+        for key, code, _ in unlabelled:
+            event = outcomes.setdefault(key, Labelled.read(None, None, None))
+            event.outcome.given.append(Given(ledger.tx.position, code, 1, ledger.clock.shown, True))
+        ledger.put(outcomes)
+    in_turn = [
+        (key, code)
+        for key, code, was, verdict in rows
+        if (was or HELD) & HELD and verdict != UNFAIR
+    ]
+    state.busy |= bool((verdicts == UNFAIR).any())
+    events.note_prompt(ledger, [code for _, code in in_turn])
+    wait = state.last - state.progress_event
+    state.usual_wait = max(wait, state.usual_wait - wait / 10)
+    state.progress_time, state.progress_event, state.n_given = ledger.clock.now, state.last, 0
+    state.overdraft = state.overdraft[0], state.overdraft[1] + len(in_turn)
+    return in_turn
+
+
+def _held(ledger: Ledger, last: int, after: int = 0) -> dict[int, list[int]]:
+    """For each class, the first of its held rows between two events."""
+    codes = np.flatnonzero(ledger.figures["n_held"]).tolist()
+    query = f"""SELECT key FROM labels INDEXED BY held_labels
+        WHERE state & {HELD} AND code = ? AND key > ? AND key <= ? ORDER BY key LIMIT ?"""
+    bounds = after or ledger.start, last, _share_of_step(ledger)
+    found = {code: ledger.db.execute(query, (code, *bounds)).fetchall() for code in codes}
+    return {code: [key for (key,) in rows] for code, rows in found.items() if rows}
+
+
+def _share_of_step(ledger: Ledger) -> int:
+    return max(
+        _step(ledger) // max(int(np.count_nonzero(ledger.figures["n_held"])), 1), ROWS_PER_LABEL
+    )
+
+
+def _oldest(ledger: Ledger, held: dict[int, list[int]]) -> list[int]:
+    """These held rows in event order, as far as no other can come between them."""
+    most = _share_of_step(ledger)
+    last = min((keys[-1] for keys in held.values() if len(keys) == most), default=math.inf)
+    return sorted(key for keys in held.values() for key in keys if key <= last)
+
+
+def _mix(ledger: Ledger, in_turn: list[tuple[int, int]], late: dict[int, list[int]]) -> int:
+    """Learn the rows in turn, with as many of the late ones as fit among them."""
+    if not (in_turn or late):
+        return 0
+    figures = ledger.figures
+    usual = figures["prompt"] + SERVED_PRIOR * figures["served"] / (figures["served"].sum() or 1)
+    order = mixing.mix(in_turn, late, usual / max(usual.sum(), SERVED_PRIOR), figures["used"])
+    if len(order) - len(in_turn) >= _share_of_step(ledger):
+        ledger.state.busy = True
+    return lessons.teach(ledger, order, {key for key, _ in in_turn})
+
+
+def _overdraw(ledger: Ledger, repayment: int) -> int:
+    """Learn late rows that have nothing to be mixed with, if that has not been done lately."""
+    state = ledger.state
+    owed, n_since = state.overdraft
+    if n_since >= repayment * owed:
+        owed = 0
+    elif n_since:
+        return 0
+    if not ledger.n_held or owed >= MAX_OVERDRAFT:
+        return 0
+    if keys := _oldest(ledger, _held(ledger, state.cursor))[: MAX_OVERDRAFT - owed]:
+        state.overdraft, state.busy = (owed + len(keys), 0), True
+    return lessons.teach(ledger, keys)

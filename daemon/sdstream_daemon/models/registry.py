@@ -1,59 +1,68 @@
-"""The models by name, and the path that every write takes: validate, commit, apply, reply."""
+"""The models by name, and the path that every write takes: prepare, commit, apply, reply."""
 
 import asyncio
-import itertools
-import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
 import sdstream
 from sdstream.errors import InputError
 from sdstream.protocol import codec, errors
-from sdstream_daemon.labels import order
-from sdstream_daemon.models.model import Model, breathe
-from sdstream_daemon.request import Request
-from sdstream_daemon.settings import Policy, Settings
-from sdstream_daemon.storage import receipts, records
-from sdstream_daemon.storage.entries import Lesson
+from sdstream.protocol.addresses import DEFAULT_MODEL, shard_of
+from sdstream.protocol.policy import Policy
+from sdstream.protocol.request import Request
+from sdstream_daemon.faults import as_refusal
+from sdstream_daemon.faults import log as logger
+from sdstream_daemon.meter import Meter
+from sdstream_daemon.models.model import Model
+from sdstream_daemon.models.replay import Replayer
+from sdstream_daemon.settings import Settings
+from sdstream_daemon.storage import log, receipts, records
+from sdstream_daemon.storage.entries import Learn
 from sdstream_daemon.storage.records import Record
 from sdstream_daemon.storage.snapshots import Snapshots
 from sdstream_daemon.storage.store import Db, Store, scalar
+from sdstream_daemon.storage.transaction import Change, Logged, Transaction
+from sdstream_daemon.storage.transfers import Transfers
+
+T = TypeVar("T")
 
 NAMES_IN_ERRORS = 100
-# A write waits this long for the rows that it releases; the rest are learned after its reply.
-RELEASE_SECONDS = 2.0
+MAX_GATHERED = 256
+PROBE_BYTES = 256 << 10
+
+# Checks some requests, and returns a change that gives a result or a `DaemonError` for each.
+Prepare: TypeAlias = Callable[["Registry", Model, list[Any]], Awaitable[Change]]
 
 
 @dataclass
-class Commit:
-    """What a write's transaction did."""
+class Group:
+    """Requests to one model that are prepared, committed and learned as one."""
 
-    result: Any  # None if the result is the predictions that its lesson will yield
-    lessons: list[tuple[int, bytes]] = field(default_factory=list)
-    due: float | None = None  # when the model's late labels next need attention
-    due_by: float = math.inf  # or a time that this must not be later than
-    parsed: Lesson | None = None  # the request's own lesson, to save reading it again
-    record: Record | None = None  # the model's, if it was edited
-    repeated: bool = False
-
-
-Change = Callable[[Db], Commit]
+    prepare: Prepare
+    create: bool
+    requests: list[Request] = field(default_factory=list)
+    replies: list[asyncio.Future[Any]] = field(default_factory=list)
 
 
 class Registry:
     def __init__(self, settings: Settings, store: Store) -> None:
         self.settings, self.store = settings, store
-        self.snapshots = Snapshots(settings.state_dir, store, settings.keep_snapshots)
+        self.meter, self.transfers = Meter(), Transfers(settings.state_dir)
+        keep = 0 if settings.follow else settings.keep_snapshots
+        self.snapshots = Snapshots(settings.state_dir, store, keep)
+        self.replayer = Replayer(store, self.snapshots, scores=not settings.follow)
         self.models: dict[str, Model] = {}
-        self.ids = itertools.count(1)
-        self.writers: set[bytes] = set()  # the clients whose receipts need trimming
+        # Part of each lineage: a state directory that was restored may go another way than before.
+        self.run_id = "" if settings.follow else records.new_token()
+        self.drops = 1  # that may have left rows behind, as one before the start may have
         self._gates: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._warm: set[str] = set()
-        self._compiling = asyncio.Lock()
+        self._gathering: dict[str, Group] = {}
+        self._predictions: dict[Model, dict[int, codec.Message | None]] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
 
     def find(self, name: str, sound: bool = True) -> Model:
         model = self.models.get(name)
@@ -66,9 +75,11 @@ class Registry:
             )
         if sound and model.damage:
             raise errors.BadModelFileError(
-                f"model {name!r} could not be recovered ({model.damage}); "
+                f"model {name!r} is damaged and could not be recovered ({model.damage}); "
                 "roll it back, import it again or drop it"
             )
+        if sound and model.failed:
+            raise errors.BusyError(f"model {name!r} is being rebuilt after a failure")
         return model
 
     def draft(
@@ -85,146 +96,271 @@ class Registry:
             estimator = sdstream.create(kind, **settings)
         except (TypeError, ValueError, OverflowError) as error:
             raise InputError(f"the model cannot be made: {error}") from None
-        record = Record(next(self.ids), name, kind, estimator.describe()["settings"], policy)
+        record = Record(0, name, kind, estimator.describe()["settings"], policy)
         record.claim([policy.default_label])
-        return Model(record, estimator, stored=False)
+        model = Model(record, estimator)
+        model.lineage = self.run_id + record.epoch
+        return model
 
     def add_default(self) -> None:
         index, count = self.settings.shard
-        name = codec.DEFAULT_MODEL
-        if not self.settings.follow and codec.shard_of(name, count) == index:
-            self.models.setdefault(name, self.draft(name, self.settings.policy))
+        is_ours = not self.settings.follow and shard_of(DEFAULT_MODEL, count) == index
+        if is_ours and DEFAULT_MODEL not in self.models:
+            self.models[DEFAULT_MODEL] = self.draft(DEFAULT_MODEL, self.settings.policy)
 
-    async def warm_up(self, kind: str) -> None:
-        if kind not in self._warm:
-            async with self._compiling:  # waiting for numba's lock would use up the threads
-                if kind not in self._warm:
-                    await asyncio.to_thread(sdstream.warm_up, kind)
-                    self._warm.add(kind)
+    def _check_shard(self, name: str) -> None:
+        index, count = self.settings.shard
+        if (owner := shard_of(name, count)) != index:
+            raise errors.WrongShardError(
+                f"model {name!r} belongs to shard {owner} of {count}, and this is shard {index}"
+            )
+
+    # Order
 
     def gate(self, name: str) -> asyncio.Lock:
-        """Writes to a model pass through here in the order in which they arrived."""
+        """Writes to a model are committed one at a time, in the order in which they came here."""
         return self._gates.setdefault(name, asyncio.Lock())
+
+    def in_order(self, name: str, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Start work that begins by taking the gate. No later write to the model overtakes it."""
+        self._gathering.pop(name, None)
+        return self.start(work)
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def finish(self) -> None:
+        """Wait for the work that has been started."""
+        while self._tasks:
+            await asyncio.wait(self._tasks)
 
     @asynccontextmanager
     async def exclusive(self, name: str) -> AsyncIterator[None]:
         """Every earlier write to the model has been applied, and later ones wait."""
         async with self.gate(name):
-            await self.store.run(lambda db: None)
-            async with self.models[name].turn if name in self.models else asyncio.Lock():
+            model = self.models.get(name)
+            async with model.turn if model else asyncio.Lock():
+                if model and (model.failed or model.spoiled):
+                    await self._rebuild(model)
                 yield
 
-    def commit(self, request: Request | None, model: Model, change: Change) -> Awaitable[Commit]:
-        """Run `change` once for this request, however often it is sent."""
-        draft = model.draft
+    async def settled(self, name: str) -> None:
+        """Wait until the writes so far have been applied."""
+        async with self.exclusive(name):
+            pass
 
-        def job(db: Db) -> Commit:
-            if request and (result := receipts.earlier_result(db, request)) is not None:
-                return Commit(result, repeated=True)
-            if draft:
-                if scalar(db, "SELECT count(*) FROM models") >= (most := self.settings.max_models):
-                    raise errors.OverLimitError(f"the daemon is at its models limit of {most:,}")
-                draft.save(db)
-            done = change(db)
-            if request:
-                receipts.add(db, request, done.result)
-            return done
+    # Writing
 
-        async def register(pending: Awaitable[Commit]) -> Commit:
-            if not (done := await pending).repeated:
-                model.draft = None
-                self.models[model.name] = model
-            return done
+    def write(
+        self, request: Request, prepare: Prepare, create: bool = False, gather: bool = False
+    ) -> asyncio.Future[Any]:
+        """With `gather`, the request may join the ones before it that still wait for the gate."""
+        name, gather = request.model, gather and request.after is None
+        group = self._gathering.get(name) if gather else None
+        if not group or group.prepare is not prepare or len(group.requests) >= MAX_GATHERED:
+            group = Group(prepare, create)
+            self.in_order(name, self._write(name, group))
+            if gather:
+                self._gathering[name] = group
+        group.requests.append(request)
+        group.replies.append(reply := asyncio.get_running_loop().create_future())
+        return reply
 
-        if request:
-            self.writers.add(request.client)
-        return register(self.store.run(job)) if draft else self.store.run(job)
+    async def _write(self, name: str, group: Group) -> None:
+        async with self.gate(name):
+            if self._gathering.get(name) is group:
+                del self._gathering[name]
+            committed = await self._commit_group(name, group)
+        for replies, results, learning in committed:
+            predictions = await learning if learning else None
+            for reply, result in zip(replies, results, strict=True):
+                if (result := predictions if result is None else result) is None:
+                    result = errors.DaemonError("the rows are stored, but the model is damaged")
+                if isinstance(result, Exception):
+                    reply.set_exception(result)
+                else:
+                    reply.set_result(result)
 
-    async def write(
-        self, request: Request, prepare: Callable[[Model], Awaitable[Change]], create: bool
-    ) -> Any:
-        """`prepare` validates, and returns what to do in the transaction."""
-        async with self.gate(request.model):
-            if create and request.model not in self.models:
-                model = self.draft(request.model, self.settings.policy)
+    async def _commit_group(
+        self, name: str, group: Group
+    ) -> list[tuple[list[asyncio.Future[Any]], list[Any], asyncio.Task[Any] | None]]:
+        requests, model = group.requests, None
+        try:
+            requests[0].check_order()
+            if group.create and name not in self.models:
+                model = self.draft(name, self.settings.policy)
             else:
-                model = self.find(request.model)
-            pending = self.commit(request, model, await prepare(model))
-            # The next write must know whether this one made the model. Otherwise they share a sync.
-            done = await pending if model.draft else None
-        return await self._apply(model, done or await pending)
+                await self.mend(self.find(name, sound=False))
+                model = self.find(name)
+            change = await group.prepare(self, model, requests)
+            return [(group.replies, *await self._commit(model, change, requests))]
+        except Exception as error:
+            refusal = as_refusal(error)
+            if model:
+                self._spoil(model, refusal)
+        # A fault in one request must not refuse the others. A disk's fault would only come again.
+        if len(requests) > 1 and not isinstance(
+            refusal, errors.DiskFullError | errors.StorageError
+        ):
+            pairs = zip(requests, group.replies, strict=True)
+            alone = [replace(group, requests=[r], replies=[reply]) for r, reply in pairs]
+            return [done for one in alone for done in await self._commit_group(name, one)]
+        for reply in group.replies:  # now, so that a write which follows one of these can tell
+            reply.set_exception(type(refusal)(str(refusal), **refusal.details))
+        return []
 
-    async def advance(self, model: Model, force: bool = False) -> int:
-        """Take one step in releasing late labels. Returns how many rows it released."""
-
-        def change(db: Db) -> Commit:
-            record, now = Record.load(db, model.id), time.time()
-            release = order.advance(db, record, now, force)
-            due = 0.0 if order.purge(db, record, now) else release.due
-            return Commit(release.n_rows, release.lessons, due)
-
+    async def transact(self, model: Model, change: Change) -> Any:
+        """Commit a change that no request asked for, and wait until its rows are learned."""
         async with self.gate(model.name):
-            if self.models.get(model.name) is not model or model.draft or model.damage:
-                model.due = math.inf
-                return 0
-            pending = self.commit(None, model, change)
-        n_rows: int = await self._apply(model, await pending)
-        return n_rows
-
-    async def catch_up(self, name: str) -> None:
-        """Release the rows whose turn has come. Any that are left over fall to the chores."""
-        deadline = time.monotonic() + RELEASE_SECONDS
-        with suppress(errors.DaemonError):  # the write that led here has succeeded
-            while (model := self.models.get(name)) and not model.due:
-                await self.advance(model)
-                if time.monotonic() > deadline:
-                    break
-
-    async def replay(self, model: Model, last: int) -> None:
-        """Learn the log up to position `last`, or up to a pause. The caller holds the turn."""
-        last = int(min(last, model.learn_until))
-        while model.position < last:
-            for position, data in await self.store.run(
-                lambda db: records.read_log(db, model.id, model.position, last)
-            ):
-                await self._learn(model, position, data, None)
-                await breathe()
-
-    async def _apply(self, model: Model, done: Commit) -> Any:
-        model.due = min(model.due if done.due is None else done.due, done.due_by)
-        result = done.result
-        if done.lessons or done.repeated:
-            async with model.turn:
-                skipped = model.rows_skipped
-                for position, data in done.lessons:
-                    result = await self._learn(model, position, data, done.parsed) or result
-                if done.parsed and model.rows_skipped > skipped:
-                    raise errors.DaemonError("the model failed on these rows; see the daemon's log")
+            await self.mend(model)
+            if self.find(model.name) is not model:
+                raise errors.UnknownModelError(f"model {model.name!r} has been dropped")
+            result, learning = await self._commit(model, change, ())
+        if learning:
+            await learning
         return result
 
-    async def _learn(
-        self, model: Model, position: int, data: bytes, lesson: Lesson | None
-    ) -> codec.Message | None:
-        """Returns the predictions, if the lesson's request asked for them."""
-        lesson = lesson or Lesson.read(codec.decode(data))
-        fields, proba = lesson.asked_by, None
-        if position <= model.learn_until:
-            proba = await model.learn(position, lesson, len(data))
-            classes = model.estimator.classes
-        elif fields:
-            classes, proba = await model.predict(lesson.batch)
-        if not fields or proba is None:
+    async def edit(
+        self,
+        request: Request | None,
+        model: Model,
+        change: Change = lambda tx: None,
+        result: codec.Message | None = None,
+    ) -> None:
+        """Commit a change that gives the learner nothing. The caller holds the gate."""
+
+        def with_result(tx: Transaction) -> list[codec.Message]:
+            change(tx)
+            return [result or {}]
+
+        await self._commit(model, with_result, [request] if request else ())
+
+    async def _commit(
+        self, model: Model, change: Change, requests: Sequence[Request]
+    ) -> tuple[Any, asyncio.Task[codec.Message | None] | None]:
+        """Returns the change's result, and the task that learns its rows if it has any."""
+        if model.spoiled and not model.damage:
+            raise model.spoiled
+
+        def job(db: Db) -> tuple[Transaction, Any]:
+            number = model.id or self._store_draft(db, model.record)
+            stored = scalar(db, "SELECT record FROM models WHERE id = ?", number)
+            tx = Transaction(db, Record.unpack(stored), log.last_position(db, number))
+            for entry in model.unlogged:
+                tx.append(entry)
+            result = change(tx)
+            if tx.record.pack() != stored:
+                tx.record.save(db)
+            if requests:
+                pairs = zip(requests, result, strict=True)
+                done = [pair for pair in pairs if not isinstance(pair[1], Exception)]
+                receipts.add(db, done)
+            return tx, result
+
+        tx, result = await self.store.run(job)
+        if model.is_draft:
+            self.models[model.name] = model
+        if tx.record.epoch != model.record.epoch:
+            model.lineage, model.ancestor = self.run_id + tx.record.epoch, ("", 0)
+        model.record = tx.record
+        learning = await self._apply(model, tx) if tx.logged or tx.callbacks else None
+        return result, learning
+
+    def _store_draft(self, db: Db, record: Record) -> int:
+        if scalar(db, "SELECT count(*) FROM models") >= (most := self.settings.max_models):
+            raise errors.OverLimitError(f"the daemon is at its models limit of {most:,}")
+        stored = replace(record, id=records.free_id(db))
+        stored.save(db)
+        return stored.id
+
+    # Applying
+
+    async def _apply(
+        self, model: Model, tx: Transaction
+    ) -> asyncio.Task[codec.Message | None] | None:
+        """The history takes committed entries now, and the learner in a task."""
+        told, model.unlogged = model.unlogged, []
+        rows = [item for item in tx.logged if isinstance(item.entry, Learn)]
+        try:
+            for _, entry, size in tx.logged:
+                model.mark_unsaved(0, size)
+                if entry not in told:
+                    await model.tell_history(entry)
+            for callback in tx.callbacks:
+                callback()
+        except Exception as error:  # the write is committed all the same
+            self._fail(model, error)
+        model.learned = model.position  # past the entries that were not for the learner
+        earlier, model.logged = model.last_rows, tx.position
+        if rows:
+            model.last_rows = rows[-1].position
+        if not model.failed and (not rows or model.paused):
             return None
-        result = codec.pack_predictions(classes, proba, bool(fields.get("proba")))
-        if client := fields.get("client"):
-            # Nothing waits for this: after a crash, replay makes the same predictions again.
-            stored = self.store.run(lambda db: receipts.complete(db, client, fields["seq"], result))
-            stored.add_done_callback(asyncio.Future.exception)
-        return result
+        return self.start(self.learn(model, earlier, rows))
 
-    def _check_shard(self, name: str) -> None:
-        index, count = self.settings.shard
-        if (owner := codec.shard_of(name, count)) != index:
-            raise errors.WrongShardError(
-                f"model {name!r} belongs to shard {owner} of {count}, and this is shard {index}"
-            )
+    async def learn(
+        self, model: Model, last: int, then: Sequence[Logged] = ()
+    ) -> codec.Message | None:
+        """Learn the log up to position `last`, and `then` some entries that are at hand.
+
+        Returns the predictions that one of those asked for. If the learner fails, the model is
+        rebuilt from its snapshot and log, which hold these entries too.
+        """
+        results = self._predictions.setdefault(model, {})
+        results.update(dict.fromkeys(item.position for item in then))
+        async with model.turn:
+            try:
+                if not (model.failed or model.damage):
+                    await self.replayer.learn_log(model, last, results)
+                    for item in then:
+                        if model.learned < item.position <= model.learnable:
+                            results[item.position] = await self.replayer.learn(model, item)
+            except Exception as error:
+                self._fail(model, error)
+        if model.failed:
+            await self.settled(model.name)
+        found = [results.pop(item.position) for item in then]
+        if not results and self._predictions.get(model) is results:
+            del self._predictions[model]
+        return next(filter(None, found), None)
+
+    # Failures
+
+    def _fail(self, model: Model, error: Exception) -> None:
+        model.failed = True
+        logger.error("model %r failed, and will be rebuilt: %s", model.name, as_refusal(error))
+
+    def _spoil(self, model: Model, refusal: errors.DaemonError) -> None:
+        """A write was refused. If the history has taken its rows, it has to be loaded again."""
+        if model.unlogged and not model.is_draft:
+            model.spoiled = refusal
+        elif model.unlogged and self.models.get(model.name) is model:
+            del self.models[model.name]
+            self.add_default()
+        model.unlogged = []
+
+    async def mend(self, model: Model) -> None:
+        """Rebuild a model that needs it, ahead of a write. The caller holds the gate."""
+        if isinstance(model.spoiled, errors.DiskFullError | errors.StorageError):
+            try:  # while the disk refuses writes, each would spoil the model again
+                await self.store.probe(PROBE_BYTES)
+            except errors.DaemonError:
+                return
+        if model.failed or model.spoiled:
+            async with model.turn:
+                await self._rebuild(model)
+
+    async def repair(self, model: Model) -> None:
+        """Rebuild a model that needs it although no write has come."""
+        async with self.gate(model.name):
+            if self.models.get(model.name) is model:
+                model.failed |= model.retry_at <= time.monotonic()
+                await self.mend(model)
+
+    async def _rebuild(self, model: Model) -> None:
+        await self.replayer.rebuild(model, self._predictions.get(model))
+        if not model.damage:
+            logger.info("model %r was rebuilt from its snapshot and log", model.name)

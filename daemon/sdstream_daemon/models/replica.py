@@ -1,113 +1,183 @@
-"""A replica copies each model of its writer whenever that model has changed."""
+"""A replica fetches each model's file once, and from then on follows its writer's log."""
 
 import asyncio
-import itertools
+import math
 import time
+from functools import partial
+from importlib.metadata import version
 from typing import Any
-
-import zmq
-import zmq.asyncio
 
 import sdstream
 from sdstream.protocol import codec, errors
-from sdstream.scoring.scores import Scoreboard
-from sdstream_daemon.commands import admin
-from sdstream_daemon.faults import StartError
+from sdstream.protocol.codec import Message
+from sdstream.protocol.policy import Policy
+from sdstream_client import AsyncClient
+from sdstream_daemon.faults import StartError, as_refusal, log
 from sdstream_daemon.fronts.endpoints import is_local
-from sdstream_daemon.fronts.keys import read_key_pair, read_public_key
-from sdstream_daemon.meter import Meter
+from sdstream_daemon.models import replay, saving
+from sdstream_daemon.models.model import Model
+from sdstream_daemon.models.pace import in_thread
 from sdstream_daemon.models.registry import Registry
-from sdstream_daemon.settings import Policy
+from sdstream_daemon.storage.entries import Learn
 from sdstream_daemon.storage.store import get_meta, set_meta
+from sdstream_daemon.storage.transaction import Transaction
 
-SILENCE_MS = 2_000
-MAX_SILENCES = 8
+VERSION = version("sdstream")
+TIMEOUT = 60.0  # for one piece, however slow the link
+RETRY_SECONDS = 2.0
+MODELS_AT_ONCE = 32
+PIECES_AT_ONCE = 2  # the models take turns, so that a large file holds up no small one
 
 
 class Follower:
-    def __init__(
-        self, registry: Registry, meter: Meter, context: zmq.Context[zmq.Socket[bytes]]
-    ) -> None:
+    def __init__(self, registry: Registry) -> None:
         settings = registry.settings
-        self._registry, self._meter, self._writer = registry, meter, str(settings.follow)
+        self._registry, self._writer = registry, str(settings.follow)
         if not settings.key and (settings.follow_key or not is_local(self._writer)):
             raise StartError(f"following {self._writer} needs a CURVE key: give --key")
-        self._keys = None
+        keys: dict[str, Any] = {}
         if settings.key and self._writer.startswith("tcp://"):
-            writer_key = read_public_key(settings.follow_key or settings.key)
-            self._keys = *read_key_pair(settings.key), writer_key
-        self._context = zmq.asyncio.Context.shadow(context)
-        self._seqs = itertools.count()
-        self._revisions: dict[str, str] = {}
-        self._connect()
-
-    def _connect(self) -> None:
-        self._socket = socket = self._context.socket(zmq.DEALER)
-        socket.linger, socket.ipv6 = 0, "[" in self._writer
-        if self._keys:
-            socket.curve_publickey, socket.curve_secretkey, socket.curve_serverkey = self._keys
-        try:
-            socket.connect(self._writer)
-        except zmq.ZMQError as error:
-            socket.close()
-            raise StartError(f"cannot follow {self._writer}: {error}") from None
-
-    def close(self) -> None:
-        self._socket.close()
+            keys = {"key": settings.key, "server_key": settings.follow_key or settings.key}
+        self._client = AsyncClient(self._writer, timeout=TIMEOUT, **keys)
+        self._following: dict[str, asyncio.Task[None]] = {}
+        self._failing: set[str] = set()
+        self._matched: dict[str, float] = {}  # when each model last matched the writer's
+        self._listed = -math.inf
+        self._is_same_release = True
+        self._has_changed = True
+        self._slots = asyncio.Semaphore(MODELS_AT_ONCE)
+        self._pieces = asyncio.Semaphore(PIECES_AT_ONCE)
 
     async def recall(self) -> None:
-        self._meter.synced = await self._registry.store.run(lambda db: get_meta(db, "synced"))
+        self._registry.meter.synced = await self._registry.store.run(
+            partial(get_meta, name="synced")
+        )
+
+    async def close(self) -> None:
+        for task in self._following.values():
+            task.cancel()
+        await asyncio.gather(*self._following.values(), return_exceptions=True)
+        self._client.close()
 
     async def sync(self) -> None:
-        registry, began = self._registry, time.time()
-        if (await self._call("hello"))["role"] != "writer":
-            raise errors.ReadOnlyError(f"{self._writer} is itself a replica; follow its writer")
-        listed = (await self._call("models"))["models"]
-        changed = [
-            model["name"]
-            for model in listed
-            if not model["damaged"] and model["revision"] != self._revisions.get(model["name"])
-        ]
-        dropped = registry.models.keys() - {model["name"] for model in listed}
-        for name in changed:
-            await self._copy(name)
-        for name in dropped:
-            await admin.remove(registry, None, registry.models[name])
-            self._revisions.pop(name, None)
-        self._meter.synced = began
-        if changed or dropped:
-            await registry.store.run(lambda db: set_meta(db, "synced", began))
-
-    async def _copy(self, name: str) -> None:
+        """Start to follow each model that has changed. None waits for another."""
         registry = self._registry
+        await self._save_progress()
+        began, hello = time.time(), await self._client.call("hello")
+        if hello["role"] != "writer":
+            raise errors.ReadOnlyError(f"{self._writer} is itself a replica; follow its writer")
+        self._is_same_release = hello["version"] == VERSION
+        listed = {entry["name"]: entry for entry in (await self._client.call("models"))["models"]}
+        for name in registry.models.keys() - listed.keys() - self._following.keys():
+            await asyncio.shield(registry.start(self._drop(name)))
+        self._listed = began
+        self._matched = {
+            name: self._matched.get(name, -math.inf)
+            for name in listed
+            if not listed[name]["damaged"]
+        }
+        for name in self._matched.keys() - self._following.keys():
+            model, theirs = registry.models.get(name), listed[name]
+            ours = (model.revision, model.paused) if model and not model.damage else None
+            if ours == (theirs["revision"], theirs["paused"]):
+                self._matched[name] = began
+            else:
+                self._following[name] = asyncio.create_task(self._follow(name, began))
+        self._note_matched()
+
+    def _note_matched(self) -> None:
+        if (oldest := min(self._matched.values(), default=self._listed)) > -math.inf:
+            self._registry.meter.synced = oldest
+
+    async def _save_progress(self) -> None:
+        store, synced = self._registry.store, self._registry.meter.synced
+        if self._has_changed:
+            self._has_changed = bool(self._following)
+            await store.run(lambda db: set_meta(db, "synced", synced))
+        # A model may have been replaced because something was erased from it.
+        if mark := await store.run(partial(get_meta, name="replaced")):
+            await asyncio.shield(self._registry.start(self._scrub(mark)))
+
+    async def _scrub(self, mark: float) -> None:
+        store = self._registry.store
+        await in_thread(store.scrub)
+        query = "DELETE FROM meta WHERE name = 'replaced' AND value = ?"
+        await store.run(lambda db: db.execute(query, (mark,)))
+
+    async def _drop(self, name: str) -> None:
+        registry = self._registry
+        async with registry.exclusive(name):
+            await registry.store.run(lambda db: set_meta(db, "replaced", time.time()))
+            await saving.drop(registry, None, registry.models[name])
+
+    async def _follow(self, name: str, began: float) -> None:
         try:
-            exported = await self._call("export", model=name)
+            async with self._slots:
+                last = await self._step(name)
+                while self._registry.models[name].logged < last:
+                    last = min(last, await self._step(name))
+            if name in self._matched:
+                self._matched[name] = began
+            self._note_matched()
+            self._failing.discard(name)
         except errors.UnknownModelError:  # dropped since it was listed
-            return
-        estimator = await asyncio.to_thread(sdstream.loads, exported["data"])
+            pass
+        except Exception as error:
+            if name not in self._failing:
+                log.error("model %r is not followed, for now: %s", name, as_refusal(error))
+            self._failing.add(name)
+            await asyncio.sleep(RETRY_SECONDS)
+        finally:
+            self._has_changed = True
+            del self._following[name]
+
+    async def _step(self, name: str) -> int:
+        """Take the file, or the next part of the log. Returns where the writer's log ends."""
+        registry, model = self._registry, self._registry.models.get(name)
+        writer = self._client.for_model(name)
+        place: Message = {"position": 0}
+        # Another release may learn otherwise from the same log, so only its files are trusted.
+        if model and not model.damage and self._is_same_release:
+            place = {"lineage": model.lineage, "position": model.logged}
+        part = await writer.call("follow", **place)
+        pieces, size = [part["data"]], len(part["data"])
+        while size < part["size"]:
+            async with self._pieces:
+                pieces.append((await writer.call("download", offset=size))["data"])
+            size += len(pieces[-1])
+        data = await in_thread(b"".join, pieces)
+        apply = self._install if part["file"] else self._append
+        # Stopping the daemon must not cut in between a commit and its effect on the model.
+        await asyncio.shield(registry.start(apply(name, part, data)))
+        return int(part["last"])
+
+    async def _install(self, name: str, part: Message, data: bytes) -> None:
+        registry, estimator = self._registry, await in_thread(sdstream.loads, data)
+
+        def change(tx: Transaction) -> None:
+            tx.db.execute("DELETE FROM log WHERE model = ?", (tx.record.id,))
+            tx.position = part["position"]
+            tx.record.epoch, tx.record.pause = part["lineage"], part["pause"]
+            if not model.is_draft:
+                set_meta(tx.db, "replaced", time.time())
+
         async with registry.exclusive(name):
             model = registry.models.get(name) or registry.draft(name, Policy())
-            await admin.install(registry, None, model, estimator, Scoreboard())
-        self._revisions[name] = exported["revision"]
+            incoming = Model(model.record, estimator)
+            await saving.install(registry, None, model, incoming, part["position"], change, False)
 
-    async def _call(self, op: str, **fields: Any) -> Any:
-        """An export may be slow, so silence is met with a `hello`: is the writer still there?"""
-        seq = await self._send(op, **fields)
-        for _ in range(MAX_SILENCES):
-            if not await self._socket.poll(SILENCE_MS):
-                await self._send("hello")
-                if not await self._socket.poll(SILENCE_MS):
-                    break
-            reply = codec.decode(await self._socket.recv())
-            if reply["seq"] == seq:
-                if "error" in reply:
-                    raise errors.error_from(reply["error"])
-                return reply["result"]
-        self.close()  # so that requests do not pile up for a writer that is down
-        self._connect()
-        raise errors.DaemonError(f"{self._writer} is down, or does not allow this replica's key")
+    async def _append(self, name: str, part: Message, data: bytes) -> None:
+        registry, packed = self._registry, codec.decode(data)
+        logged = await in_thread(replay.unpack, packed, part["position"])
 
-    async def _send(self, op: str, **fields: Any) -> int:
-        seq = next(self._seqs)
-        await self._socket.send(codec.encode({"v": codec.VERSION, "seq": seq, "op": op, **fields}))
-        return seq
+        def change(tx: Transaction) -> None:
+            tx.record.epoch, tx.record.pause = part["lineage"], part["pause"]
+            for (_, entry, _), stored in zip(logged, packed, strict=True):
+                tx.append(entry, stored)
+                if isinstance(entry, Learn):  # in case this replica is made a writer one day
+                    known = [*tx.record.classes, *entry.examples.labels.values]
+                    tx.record.classes = list(dict.fromkeys(known))
+
+        model = registry.find(name)
+        await registry.transact(model, change)
+        await registry.learn(model, model.logged)

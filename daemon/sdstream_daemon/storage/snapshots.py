@@ -1,24 +1,22 @@
 """Snapshots: model files in one folder, and the rows that tie each to a position in the log."""
 
 import asyncio
-import math
 import time
 import zlib
 from collections.abc import Iterable
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sdstream
+from sdstream.alerts.monitor import Monitor
 from sdstream.errors import ModelFileError
 from sdstream.estimator.base import Estimator
-from sdstream.persistence.modelfile import write_atomically
+from sdstream.persistence import modelfile
 from sdstream.protocol import codec
-from sdstream.scoring.scores import Scoreboard
-from sdstream_daemon.models.model import Model
-from sdstream_daemon.settings import DAY
-from sdstream_daemon.storage import records
-from sdstream_daemon.storage.records import Record
+from sdstream.protocol.policy import DAY
+from sdstream_daemon.storage import log
+from sdstream_daemon.storage.records import Record, Span
 from sdstream_daemon.storage.store import Db, Store, scalar
 
 FOLDER_NAME = "snapshots"
@@ -35,23 +33,28 @@ class Snapshot(NamedTuple):
 
 
 class Image(NamedTuple):
-    """A model as it was at one moment."""
+    """A model at one position. It shares the learner's arrays, so nothing may be learned yet."""
 
-    data: bytes
-    scores: bytes
+    state: dict[str, Any]
+    monitor: Any
+    position: int
     rows_learned: int
+
+    @classmethod
+    def of(cls, estimator: Estimator, monitor: Monitor, position: int) -> "Image":
+        """For a thread, and a model that is not being served."""
+        return cls(estimator.freeze(), monitor.state(), position, estimator.rows_learned)
+
+
+class Written(NamedTuple):
+    """An image whose file is on disk, and needs its row."""
+
+    position: int
     time: float
-
-    @classmethod
-    def of(cls, estimator: Estimator, scores: Scoreboard) -> "Image":
-        packed = zlib.compress(codec.encode(scores.state()), 1)
-        return cls(estimator.to_bytes(), packed, estimator.rows_learned, time.time())
-
-    @classmethod
-    async def of_model(cls, model: Model) -> "Image":
-        """The caller holds the turn. The scores are copied, as `stats` may use them meanwhile."""
-        scores = Scoreboard.from_state(model.scores.state())
-        return await asyncio.to_thread(cls.of, model.estimator, scores)
+    rows_learned: int
+    size: int
+    file: str
+    scores: bytes
 
 
 def listing(db: Db, model: int) -> list[Snapshot]:
@@ -59,10 +62,15 @@ def listing(db: Db, model: int) -> list[Snapshot]:
     return [Snapshot(*row) for row in db.execute(query, (model,))]
 
 
-def insert(db: Db, model: int, position: int, image: Image, file: str, pinned: bool) -> int:
-    row = model, position, image.time, image.rows_learned, len(image.data), pinned, file
-    query = "INSERT INTO snapshots VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)"
-    return db.execute(query, (*row, image.scores)).lastrowid or 0
+def insert(db: Db, record: Record, written: Written, pinned: bool) -> int:
+    query = f"""INSERT INTO snapshots (model, pinned, undone, {", ".join(Written._fields)})
+        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"""
+    row = record.id, pinned, codec.encode(record.undone), *written
+    return db.execute(query, row).lastrowid or 0
+
+
+def undone_at(db: Db, snapshot: Snapshot) -> list[Span]:
+    return list(codec.decode(scalar(db, "SELECT undone FROM snapshots WHERE id = ?", snapshot.id)))
 
 
 def outdated(snapshots: list[Snapshot], base: int, oldest: float) -> list[Snapshot]:
@@ -81,72 +89,47 @@ def outdated(snapshots: list[Snapshot], base: int, oldest: float) -> list[Snapsh
 
 
 class Snapshots:
+    """Only whoever holds a model's turn adds or removes its snapshots."""
+
     def __init__(self, state_dir: Path, store: Store, keep: float) -> None:
         self.folder = state_dir / FOLDER_NAME
         self.folder.mkdir(exist_ok=True)
-        # Held while the files and their rows change, so that a backup sees them agree.
-        self.lock = asyncio.Lock()
+        self.copying = asyncio.Lock()  # held by a backup, for which unwanted files stay a while
         self._store, self._keep = store, keep
-
-    async def take(self, model: Model, pinned: bool = False) -> int:
-        """Save the model, and drop the log up to its previous snapshot. Returns the number."""
-        async with model.turn:
-            image = await Image.of_model(model)
-            lineage, position = model.lineage, model.position
-            model.mark_saved()
-
-        def commit(db: Db) -> tuple[int, list[str]]:
-            record = Record.load(db, model.id)
-            number = insert(db, model.id, position, image, file, pinned)
-            for snapshot in listing(db, model.id):
-                if snapshot.id == model.snapshot:
-                    record.base, record.floor = snapshot.id, snapshot.position
-            return number, self.prune(db, record)
-
-        async with self.lock:
-            if not lineage or model.lineage != lineage:  # dropped or replaced meanwhile
-                return model.snapshot
-            unwanted = []
-            try:
-                unwanted = [file := await self.write(model.id, image)]
-                model.snapshot, unwanted = await self._store.run(commit)
-            except Exception:
-                model.unsaved_since = -math.inf
-                raise
-            finally:
-                await self.remove(unwanted)
-            model.snapshot_time = image.time
-            return model.snapshot
+        self._unwanted: list[str] = []
 
     def prune(self, db: Db, record: Record) -> list[str]:
-        """Save a record whose base has moved, and delete what that makes needless.
-
-        Returns the files to remove once this is committed.
-        """
-        record.save(db)
-        records.trim_log(db, record)
+        """Delete what a new base makes needless. Returns the files to remove after the commit."""
+        log.trim(db, record)
         unwanted = outdated(listing(db, record.id), record.base, time.time() - self._keep)
         db.executemany("DELETE FROM snapshots WHERE id = ?", [(old.id,) for old in unwanted])
         return [old.file for old in unwanted]
 
-    async def write(self, model: int, image: Image) -> str:
-        file = f"{model}-{time.time_ns()}.sdm"
-        await asyncio.to_thread(write_atomically, self.folder / file, image.data)
-        return file
+    def write(self, model: int, image: Image) -> Written:
+        """For a thread."""
+        began, file = time.time(), f"{model}-{time.time_ns()}.sdm"
+        modelfile.save(image.state, self.folder / file)
+        size = (self.folder / file).stat().st_size
+        scores = zlib.compress(codec.encode(image.monitor), 1)
+        return Written(image.position, began, image.rows_learned, size, file, scores)
 
-    async def remove(self, files: Iterable[str]) -> None:
-        for file in files:
-            await asyncio.to_thread((self.folder / file).unlink, missing_ok=True)
+    async def remove(self, files: Iterable[str] = ()) -> None:
+        self._unwanted += files
+        while self._unwanted and not self.copying.locked():
+            await asyncio.to_thread((self.folder / self._unwanted.pop()).unlink, missing_ok=True)
 
-    async def read(self, snapshot: Snapshot) -> tuple[Estimator, Scoreboard]:
+    async def read(self, snapshot: Snapshot) -> tuple[Estimator, Monitor]:
         query = "SELECT scores FROM snapshots WHERE id = ?"
         packed = await self._store.run(lambda db: scalar(db, query, snapshot.id))
-        try:
-            estimator = await asyncio.to_thread(sdstream.load, self.folder / snapshot.file)
+
+        def read() -> tuple[Estimator, Monitor]:
             state = codec.decode(zlib.decompress(packed), lists=True)
+            return sdstream.load(self.folder / snapshot.file), Monitor.from_state(state)
+
+        try:
+            return await asyncio.to_thread(read)
         except (OSError, zlib.error) as error:
             raise ModelFileError(f"snapshot {snapshot.id} cannot be read: {error}") from None
-        return estimator, Scoreboard.from_state(state)
 
     async def sweep(self) -> None:
         """Remove the files that a crash left without a row."""

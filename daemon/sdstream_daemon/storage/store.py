@@ -7,11 +7,10 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import closing
-from importlib.resources import files
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
-from sdstream.protocol.errors import DaemonError
+from sdstream.protocol.errors import DaemonError, StorageError
 from sdstream_daemon.faults import StartError, as_refusal, log
 
 T = TypeVar("T")
@@ -19,7 +18,7 @@ Db: TypeAlias = sqlite3.Connection
 Job: TypeAlias = tuple[Callable[[Db], Any], asyncio.Future[Any]]
 
 FILE_NAME = "state.db"
-VERSION = 1
+OLDEST_SQLITE = 3, 24
 MAX_GROUP = 256
 COMPLAIN_EVERY = 60.0
 
@@ -30,10 +29,11 @@ class Store:
     A job is all or nothing. It may be run twice, so it must change nothing but the database.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, upgrade: Callable[[Db], None]) -> None:
         self.path = folder / FILE_NAME
         self.commits = 0
-        self._db = connect(self.path)
+        self._db = connect(self.path, upgrade)
+        self._using = threading.Lock()
         self._complained = -COMPLAIN_EVERY
         self._loop = asyncio.get_running_loop()
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
@@ -50,10 +50,32 @@ class Store:
     def queue_depth(self) -> int:
         return self._jobs.qsize()
 
+    async def probe(self, size: int) -> None:
+        """Raise unless the disk takes this many bytes."""
+        await self.run(lambda db: db.execute("REPLACE INTO meta VALUES ('', zeroblob(?))", [size]))
+        await self.run(lambda db: db.execute("DELETE FROM meta WHERE name = ''"))
+
     def copy_to(self, path: Path) -> None:
         """Write a consistent copy. Any thread may call this, and commits go on meanwhile."""
-        with closing(sqlite3.connect(self.path)) as db:
-            db.execute("VACUUM INTO ?", (str(path),))
+        with closing(sqlite3.connect(self.path)) as db, closing(sqlite3.connect(path)) as copy:
+            copy.execute("PRAGMA journal_mode = OFF")
+            db.backup(copy)
+
+    def scrub(self) -> None:
+        """Leave no byte of a deleted row in the database's files. Commits wait meanwhile.
+
+        `secure_delete` would not do: SQLite leaves copies of the rows that it moves between pages.
+        Any thread may call this.
+        """
+        folder = str(self.path.parent).replace("'", "''")
+        with self._using:
+            # The new database is built in a temporary file, for which /tmp may be too small.
+            self._db.executescript(
+                f"""PRAGMA temp_store = FILE; PRAGMA temp_store_directory = '{folder}';
+                VACUUM; PRAGMA temp_store = MEMORY"""
+            )
+            if scalar(self._db, "PRAGMA wal_checkpoint(TRUNCATE)"):
+                raise StorageError(f"another program is reading {self.path}; stop it and try again")
 
     def close(self) -> None:
         self._jobs.put(None)
@@ -68,7 +90,9 @@ class Store:
                     self._jobs.put(None)
                     break
                 group.append(job)
-            self._loop.call_soon_threadsafe(_deliver, group, self._commit(group))
+            with self._using:
+                outcomes = self._commit(group)
+            self._loop.call_soon_threadsafe(_deliver, group, outcomes)
 
     def _commit(self, group: list[Job]) -> list[Any]:
         changes = self._db.total_changes
@@ -117,25 +141,32 @@ def _deliver(group: list[Job], outcomes: list[Any]) -> None:
             future.set_result(outcome)
 
 
-def connect(path: Path) -> Db:
+def connect(path: Path, upgrade: Callable[[Db], None]) -> Db:
+    if sqlite3.sqlite_version_info < OLDEST_SQLITE:
+        needed = ".".join(map(str, OLDEST_SQLITE))
+        raise StartError(f"this Python has SQLite {sqlite3.sqlite_version}; {needed} is needed")
     try:
         db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-        version = scalar(db, "PRAGMA user_version")
-        if version > VERSION:
-            raise StartError(f"{path} was written by a newer sdstream: upgrade to open it")
         db.executescript(
             """PRAGMA journal_mode = WAL;
             PRAGMA synchronous = FULL;
+            PRAGMA secure_delete = OFF;
             PRAGMA journal_size_limit = 16777216;
             PRAGMA temp_store = MEMORY;"""
         )
-        if not version:
-            db.executescript(
-                files("sdstream_daemon.storage").joinpath("schema.sql").read_text("utf-8")
-            )
+        upgrade(db)
     except sqlite3.Error as error:
         raise StartError(f"cannot open {path}: {error}") from None
     return db
+
+
+def run_script(db: Db, script: str) -> None:
+    """Like `executescript`, which would commit the open transaction first."""
+    statement = ""
+    for part in script.split(";"):
+        if sqlite3.complete_statement(statement := f"{statement}{part};"):
+            db.execute(statement)
+            statement = ""
 
 
 def scalar(db: Db, query: str, *values: object) -> Any:

@@ -1,0 +1,150 @@
+"""The tables of events and of their labels."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+import msgspec
+
+from sdstream_daemon.storage.records import Span
+from sdstream_daemon.storage.store import Db
+
+# A row's state is made of these bits. With none of them it waits for a label.
+WAITING, HELD, LEARNED, EXPIRED = 0, 1, 2, 4
+
+SCHEMA = f"""
+-- Predictions made with an id. A row never changes. Its key is the model's id and then the event's
+-- number, so that the table itself keeps each model's events in order.
+CREATE TABLE events (
+    key INTEGER PRIMARY KEY,
+    model INTEGER NOT NULL,
+    id TEXT NOT NULL,
+    time REAL NOT NULL,  -- on the model's clock
+    shown REAL NOT NULL,  -- its time as users know it
+    revision TEXT,
+    risk REAL,
+    doubt REAL,
+    proba BLOB NOT NULL,  -- as served: float64 by class code, NaN for a class not known then
+    around BLOB NOT NULL,  -- the mean served about then: float32, empty if the model knew little
+    votes BLOB NOT NULL,  -- float32
+    reasons BLOB,  -- msgpack
+    x BLOB NOT NULL,  -- msgpack: the row as served, with its history features
+    UNIQUE (model, id)
+);
+
+-- The events that have had a label. `code` and `state` follow from `outcome`.
+CREATE TABLE labels (
+    key INTEGER PRIMARY KEY,
+    code INTEGER,
+    state INTEGER NOT NULL,
+    outcome BLOB NOT NULL  -- msgpack
+);
+CREATE INDEX held_labels ON labels (code, key) WHERE state & {HELD};
+"""
+
+NUMBER_BITS = 40
+MAX_VARIABLES = 999  # in one statement, in older releases of SQLite
+
+
+def keys_of(model: int) -> tuple[int, int]:
+    """The key before a model's first event, and the last key that it can have."""
+    return model << NUMBER_BITS, ((model + 1) << NUMBER_BITS) - 1
+
+
+def insert(db: Db, statement: str, rows: Sequence[Sequence[Any]]) -> int:
+    """Run `statement VALUES …` for many rows. Returns how many rows it changed.
+
+    `executemany` would give up the GIL for each row, and then have to wait for it.
+    """
+    if not rows:
+        return 0
+    marks = f"({','.join('?' * len(rows[0]))})"
+    return sum(
+        db.execute(f"{statement} VALUES {','.join([marks] * len(part))}", [*chain(*part)]).rowcount
+        for part in _parts(rows, MAX_VARIABLES // len(rows[0]))
+    )
+
+
+def select(db: Db, query: str, wanted: Sequence[Any], *values: Any) -> list[Any]:
+    """The rows of `query IN (wanted)`."""
+    return [
+        row
+        for part in _parts(wanted, MAX_VARIABLES - len(values))
+        for row in db.execute(f"{query} IN ({','.join('?' * len(part))})", (*values, *part))
+    ]
+
+
+def delete(db: Db, after: int, last: int) -> None:
+    for table in "events", "labels":
+        db.execute(f"DELETE FROM {table} WHERE key > ? AND key <= ?", (after, last))
+
+
+def _parts(items: Sequence[Any], most: int) -> Iterator[Sequence[Any]]:
+    """Parts whose lengths are powers of 2, so that few statements are compiled and all are kept."""
+    start = 0
+    while start < len(items):
+        size = 1 << (min(most, len(items) - start).bit_length() - 1)
+        yield items[start : start + size]
+        start += size
+
+
+class Given(msgspec.Struct, array_like=True):
+    """A label, and the position in the log at which it was stored."""
+
+    position: int
+    code: int
+    weight: float
+    time: float | None
+    is_default: bool = False
+
+
+class Taught(msgspec.Struct, array_like=True):
+    """An entry of the log in which the row was learned."""
+
+    position: int
+    code: int
+    weight: float
+    in_turn: bool
+
+
+class Outcome(msgspec.Struct, array_like=True):
+    """Everything that has happened to an event.
+
+    Nothing is ever removed from it. A rollback says which parts of the log are `undone`, and what
+    happened in those does not count, so that undoing the rollback brings it back.
+    """
+
+    given: list[Given] = []
+    taught: list[Taught] = []
+    expired: bool = False  # its label was still held at the end of the retention
+
+    def labels(self, undone: Sequence[Span]) -> list[Given]:
+        return [given for given in self.given if _counts(given.position, undone)]
+
+    def lessons(self, undone: Sequence[Span]) -> list[Taught]:
+        return [taught for taught in self.taught if _counts(taught.position, undone)]
+
+    def summary(self, undone: Sequence[Span]) -> tuple[int | None, int]:
+        """The class of its label, and its state."""
+        labels = self.labels(undone) if undone else self.given
+        lessons = self.lessons(undone) if undone else self.taught
+        if not labels:
+            return None, WAITING
+        label = labels[-1]
+        if not lessons:
+            return label.code, EXPIRED if self.expired else HELD
+        lesson = lessons[-1]
+        is_known = lesson.code == label.code and (lesson.weight or not label.weight)
+        return label.code, LEARNED if is_known else LEARNED | HELD
+
+
+pack_outcome = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Outcome).decode
+
+
+def unpack_outcome(data: bytes | None) -> Outcome:
+    return _decode(data) if data else Outcome()
+
+
+def _counts(position: int, undone: Sequence[Span]) -> bool:
+    return not any(after < position <= last for after, last in undone)
