@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from sdstream.inputs.batches import Coded, Table, from_columns, read_batch
 from sdstream.inputs.rows import Name
+from sdstream.inputs.units import as_numbers
 
 T = TypeVar("T")
 Rows: TypeAlias = Table | Sequence[Mapping[Any, Any]]
@@ -108,7 +109,7 @@ def last_rows(batches: Iterable[Rows], most: int) -> list[Rows]:
 
 def read_block(rows: Rows, codes: Collection[Name]) -> Block:
     """The numbers of the features in `codes` are categories."""
-    batch = read_batch(rows)
+    batch = as_numbers(read_batch(rows))
     if isinstance(batch, Table):
         table = batch
     else:  # rows with names of their own, of which reading has dropped the nulls

@@ -22,6 +22,7 @@ Blocks = TypeVar("Blocks", Values, list[Any])
 BLOCKS = 32  # of learned rows, which a feature is described by
 NEWEST_BLOCKS = 4  # are left out, so that broken rows are not usual as soon as they are learned
 SETTLING_BLOCKS = 8  # show how much a feature moves, however much that is
+BURST_BLOCKS = 2
 SAMPLE = 1_024  # values kept, over all blocks
 FEW_VALUES = 10
 MANY_CODES = 50
@@ -30,6 +31,7 @@ Z = 6.0  # standard errors that a share must move by
 KOLMOGOROV = 3.2  # chance passes this about three times in 10^9
 LEAST_SHARE, LEAST_SHIFT, LEAST_SCALE = 0.1, 0.2, math.log(2.5)  # smaller changes do not matter
 SWING = 1.5  # times the largest distance among the learned blocks
+GLARING = 3.0  # times the limit: one block is proof enough. Otherwise it takes two in a row
 CLEARING = 0.75  # an alert lasts until its distance is below this part of the limit
 RISING = 0.95  # a correlation with the order of rows that marks a counter or a clock
 CALENDAR = frozenset({"year", "month", "week", "weekday", "day", "hour", "timestamp"})
@@ -45,7 +47,8 @@ class Distance(IntEnum):
     SCALE = 3  # the log ratio of the median sizes
     NUMBERS = 4  # Kolmogorov's distance between the numbers other than zero
     ZEROS = 5  # the change in the share of zeros among the numbers
-    CATEGORIES = 6  # Kolmogorov's distance between the categories' hashes
+    BEYOND = 6  # the share of the numbers that are outside the sample's range
+    CATEGORIES = 7  # Kolmogorov's distance between the categories' hashes
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ class Reference:
     """A line for each of the latest blocks: its three shares, its distances, and some values."""
 
     def __init__(self, blocks_without: int = 0) -> None:
-        self.shares = np.tile(np.float32([0, np.nan, np.nan]), (min(blocks_without, BLOCKS), 1))
+        self.shares = np.full((min(blocks_without, BLOCKS), 3), [0, np.nan, np.nan], np.float32)
         self.distances = np.empty((0, len(Distance)), np.float32)
         self.numbers = self.codes = np.empty((0, 0), np.float32)  # NaN where there is none
         self.is_date = False
@@ -73,11 +76,15 @@ class Reference:
         block, distances = _summary(kinds, values), np.zeros(len(Distance))
         if len(self.distances):
             distances, limits = self._measure(self._usual(), block)
-            if len(self.distances) > SETTLING_BLOCKS:
-                distances[distances > limits] = 0  # a breakage must not hide itself
-        self.shares = np.vstack([self.shares, [block.present, block.text, block.zero]], dtype="f")
-        self.distances = np.vstack([self.distances, distances], dtype="f")[-BLOCKS:]
-        self.shares = self.shares[-BLOCKS:]
+        if len(self.distances) > SETTLING_BLOCKS:
+            # A distance past its limit is set aside, below zero, or a breakage would hide itself.
+            # If it is mild and soon over, it was a burst, and the like of it is usual from then on.
+            is_far, before = distances > limits, self.distances[-1 - BURST_BLOCKS :]
+            np.abs(before, out=before, where=~is_far & (before[0] >= 0))
+            distances *= np.where(distances > GLARING * limits, 0, np.where(is_far, -1, 1))
+        shares = [block.present, block.text, block.zero]
+        self.shares = np.vstack([self.shares, shares], dtype=np.float32)[-BLOCKS:]
+        self.distances = np.vstack([self.distances, distances], dtype=np.float32)[-BLOCKS:]
         kinds, values = kinds[order], values[order]
         self.numbers = _extended(self.numbers, values[_is_number(kinds) & (values != 0)])
         self.codes = _extended(self.codes, values[kinds == CATEGORY])
@@ -94,10 +101,17 @@ class Reference:
     def fault(
         self, name: Name, kinds: NDArray[np.int8], values: Values, always_moves: bool, is_on: bool
     ) -> tuple[str, str] | None:
-        """The kind of alert that a block of served rows deserves, and the end of its message."""
-        usual, now = self._usual(), _summary(kinds, values)
+        """The kind of alert that the last served rows deserve, and the end of its message."""
+        usual, earlier = self._usual(), (kinds[:-BLOCK_ROWS], values[:-BLOCK_ROWS])
+        kinds, values = kinds[-BLOCK_ROWS:], values[-BLOCK_ROWS:]
+        now = _summary(kinds, values)
         distances, limits = self._measure(usual, now)
         is_far = distances > limits * (CLEARING if is_on else 1)
+        if is_far.any() and not is_on:
+            is_proven = distances > GLARING * limits
+            if len(earlier[0]) == BLOCK_ROWS:
+                is_proven |= np.greater(*self._measure(usual, _summary(*earlier)))
+            is_far &= is_proven
         if not is_far.any():
             return None
         if self.is_date or (kinds == DATE).any():
@@ -119,7 +133,7 @@ class Reference:
     def from_state(cls, state: list[Any]) -> Self:
         reference = cls()
         reference.is_date, *packed = state
-        arrays = (np.frombuffer(data, "<f4").reshape(shape) for shape, data in packed)
+        arrays = (np.frombuffer(data, "<f4").reshape(shape).copy() for shape, data in packed)
         reference.shares, reference.distances, reference.numbers, reference.codes = arrays
         return reference
 
@@ -141,6 +155,9 @@ class Reference:
         if min(len(usual.numbers), len(now.numbers)) >= FEW_VALUES:
             shift, chance = _kolmogorov(usual.numbers, now.numbers)
             found[Distance.NUMBERS] = shift, max(chance, LEAST_SHIFT)
+            inside = np.count_nonzero(now.numbers == now.numbers.clip(*usual.numbers[[0, -1]]))
+            n = min(len(usual.numbers), len(now.numbers))
+            found[Distance.BEYOND] = _share_change(0, 1 - inside / len(now.numbers), n, LEAST_SHARE)
             if shift > chance:
                 found[Distance.SCALE] = abs(math.log(_scale(usual, now))), LEAST_SCALE
         if min(len(usual.codes), len(now.codes)) >= FEW_VALUES:
@@ -153,6 +170,7 @@ class Reference:
         swing = self.distances[: max(len(self.distances) - NEWEST_BLOCKS, NEWEST_BLOCKS)].max(
             axis=0
         )
+        swing = swing.clip(0)
         if len(self.distances) < 2:  # an id has had no chance to show that it changes
             swing[Distance.UNFAMILIAR :] = np.inf
         return distances, np.maximum(np.maximum(least, swing + least / 2), SWING * swing)

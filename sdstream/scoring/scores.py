@@ -14,7 +14,7 @@ import numpy as np
 
 from sdstream.errors import ModelFileError
 from sdstream.inputs.batches import Coded, Floats
-from sdstream.inputs.rows import Label
+from sdstream.inputs.rows import Label, sorted_labels
 from sdstream.scoring import figures, migrations
 from sdstream.scoring.baselines import Baselines
 from sdstream.scoring.columns import aligned
@@ -29,7 +29,15 @@ from sdstream.scoring.figures import (
     Figures,
     ratio,
 )
-from sdstream.scoring.windows import OUTCOME, Days, Outcomes, Recent, is_of_pair, odds_counts
+from sdstream.scoring.windows import (
+    OUTCOME,
+    Days,
+    Outcomes,
+    Recent,
+    is_of_pair,
+    odds_counts,
+    outcome_sums,
+)
 
 DAYS_KEPT = 90
 BUFFER_ROWS = 256  # single rows wait to be scored together
@@ -45,6 +53,9 @@ class Answered(NamedTuple):
     truth: Counts
     replaced: Counts
     times: Floats
+
+    def take(self, rows: Any) -> "Answered":
+        return self._make(column[rows] for column in self)
 
 
 class Scoreboard:
@@ -90,8 +101,6 @@ class Scoreboard:
             What the two `Baselines` said, for a caller that withholds labels for a while.
             By default they know every label scored earlier.
         """
-        if isinstance(labels, np.ndarray):  # until the daemon passes labels
-            labels = Coded(labels, list(classes))
         n = len(labels)
         with self._lock:
             for label in classes:
@@ -114,8 +123,9 @@ class Scoreboard:
             piece = slice(start, start + step)
             with self._lock:  # by the piece, so that a reader never waits long
                 self._flush()
-                part = Answered(*(column[piece] for column in rows))
-                self._score(classes, part, None if guessed is None else guessed[:, piece])
+                self._score(
+                    classes, rows.take(piece), None if guessed is None else guessed[:, piece]
+                )
 
     def summary(self) -> Figures:
         """The figures that are cheap to give again. One that is not defined yet is None."""
@@ -137,19 +147,21 @@ class Scoreboard:
             }
         return summary | tables | {"confusion": [row.tolist() for row in confusion]}
 
-    def before_recent(self) -> Figures:
-        """How the answers did before the recent ones."""
+    def split(self, n_rows: int) -> tuple[Figures, Figures]:
+        """The main scores before the last `n_rows` recent answers, and over those."""
         with self._lock:
             self._flush()
-            confusion = self._counts["confusion"][:, 1:]
-            recent_rows, recent_right, _ = self._recent.sums()
-            odds = np.maximum(self._counts["odds"] - odds_counts(self._recent.outcomes), 0)
-            rows = int(confusion.sum()) - recent_rows
-            return {
-                "rows": rows,
-                "accuracy": ratio(confusion.trace() - recent_right, rows),
-                **figures.ranking_of_odds(odds, self._positive()),
-            }
+            confusion, last = self._counts["confusion"][:, 1:], self._recent.outcomes[-n_rows:]
+            rows, right, _ = outcome_sums(last)
+            odds, positive = odds_counts(last), self._positive()
+            earlier = int(confusion.sum()) - rows, confusion.trace() - right
+            earlier_odds = np.maximum(self._counts["odds"] - odds, 0)
+
+        def scores(rows: int, right: int, odds: Counts) -> Figures:
+            ranking = figures.ranking_of_odds(odds, positive)
+            return {"rows": rows, "accuracy": ratio(right, rows), **ranking}
+
+        return scores(*earlier, earlier_odds), scores(rows, right, odds)
 
     def state(self) -> dict[str, Any]:
         """A copy of everything needed to go on, as data that msgpack can write."""
@@ -206,8 +218,8 @@ class Scoreboard:
     ) -> None:
         self._summary = None
         if (is_correction := rows.replaced >= 0).any():
-            self._score(classes, Answered(*(column[~is_correction] for column in rows)))
-            return self._correct(classes, Answered(*(column[is_correction] for column in rows)))
+            self._score(classes, rows.take(~is_correction))
+            return self._correct(classes, rows.take(is_correction))
         rows_before = int(self._counts["confusion"].sum())
         outcomes = self._count(classes, rows, rows.truth, 1)
         answered = outcomes["answer"] != NO_ANSWER
@@ -278,9 +290,7 @@ class Scoreboard:
         return outcomes
 
     def _order(self) -> list[int]:
-        """The classes' numbers, in the sorted order of a model's `classes`."""
-        labels = sorted(self._numbers, key=lambda label: (isinstance(label, str), label))
-        return [self._numbers[label] for label in labels]
+        return [self._numbers[label] for label in sorted_labels(self._numbers)]
 
     def _positive(self) -> int | None:
         """Of two classes, the one to look for: `True` or 1, or else the rarer."""
@@ -298,7 +308,7 @@ class Scoreboard:
         confusion = counts["confusion"][:, 1:]
         support, predicted = confusion.sum(axis=1), confusion.sum(axis=0)
         rows, answered = int(counts["confusion"].sum()), int(support.sum())
-        recent_rows, recent_right, recent_loss = self._recent.sums()
+        recent_rows, recent_right, recent_loss = outcome_sums(self._recent.outcomes)
         recent = figures.ranking_of_odds(odds_counts(self._recent.outcomes), positive)
         majority, repeated, guessed = counts["baselines"]
         # Calibration is of the positive class's probability, or else of the answer's.

@@ -37,6 +37,13 @@ def odds_counts(outcomes: Outcomes, bins: int = ODDS_BINS) -> NDArray[np.int64]:
     return np.bincount(cells, minlength=2 * bins).reshape(2, bins)
 
 
+def outcome_sums(outcomes: Outcomes) -> tuple[int, int, int]:
+    """The answers, the right ones, and their loss."""
+    answered = np.count_nonzero(outcomes["answer"] != NO_ANSWER)
+    right = np.count_nonzero(outcomes["answer"] == outcomes["truth"])
+    return int(answered), int(right), int(outcomes["loss"].sum(dtype=np.int64))
+
+
 class Recent:
     """The last 1,000 answered rows, or as many as hold 100 rows outside the commonest class."""
 
@@ -65,12 +72,6 @@ class Recent:
                 outcomes[place := places[old].pop()] = new
                 places[new].append(place)
 
-    def sums(self) -> tuple[int, int, int]:
-        """The rows, the right answers and the loss."""
-        outcomes = self.outcomes
-        right = np.count_nonzero(outcomes["truth"] == outcomes["answer"])
-        return len(outcomes), int(right), int(outcomes["loss"].sum(dtype=np.int64))
-
 
 class Days:
     """Sums for each of the last `most` days (UTC) on which scored events happened."""
@@ -87,9 +88,7 @@ class Days:
         groups = list(zip(found.tolist(), np.split(dated[order], starts)[1:], strict=True))
         for day, rows in groups[-self.most :]:
             of_day = outcomes.take(rows)
-            answered = np.count_nonzero(of_day["answer"] != NO_ANSWER)
-            right = np.count_nonzero(of_day["answer"] == of_day["truth"])
-            sums = [len(rows), answered, right, of_day["loss"].sum(dtype=np.int64)]
+            sums = [len(rows), *outcome_sums(of_day)]
             change = sign * np.concatenate([sums, odds_counts(of_day, DAY_BINS).ravel()])
             # A row that was scored before days were kept has nothing to take back.
             self.sums[day] = np.maximum(self.sums.get(day, 0) + change, 0)

@@ -16,24 +16,18 @@ from sdstream_cli.screens import (
     figure,
     heading,
     percent,
+    period_table,
     score_table,
     size,
+    span,
     table,
 )
 
+DAYS_SHOWN = 7
+ALERTS_IN_TOP = 5
 HISTORY = 16
 BARS = "▁▂▃▄▅▆▇█"
 LEAST_SWING = 0.05  # so that the bars do not dramatise noise
-UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1), ("ms", 1e-3), ("µs", 1e-6))
-
-
-def span(seconds: float) -> str:
-    unit, length = next((u for u in UNITS if seconds >= u[1]), UNITS[-1])
-    return (
-        f"{seconds / length:.3g} {unit}"
-        if seconds < 999 * length
-        else f"{seconds / length:,.0f} {unit}"
-    )
 
 
 def ago(moment: float | None) -> str:
@@ -41,7 +35,8 @@ def ago(moment: float | None) -> str:
 
 
 def state_of(model: Report) -> str:
-    return "damaged" if model["damaged"] else "paused" if model["paused"] else "learning"
+    states = ("damaged", "paused", "stalled")
+    return next((state for state in states if model.get(state)), "learning")
 
 
 def model_table(models: list[Report]) -> Table:
@@ -55,22 +50,39 @@ def model_table(models: list[Report]) -> Table:
 def status_screen(stats: Report) -> list[RenderableType]:
     parts: list[RenderableType] = [
         heading(f"Model {stats['name']!r} ({stats['kind']}, {state_of(stats)})"),
+        *([alert_table([stats])] if stats["alerts"] else []),
         table(["", ""], _model_facts(stats), left=(0, 1)),
     ]
     if stats["rows_scored"]:
         parts += [score_table({"": stats}), class_table(stats)]
+    if len(stats["days"]) > 1:
+        parts.append(period_table(stats, "day", DAYS_SHOWN))
     return [*parts, *daemon_screen(stats["daemon"])]
+
+
+def alert_table(models: list[Report], with_names: bool = False, most: int | None = None) -> Table:
+    rows = [
+        [model["name"]] * with_names
+        + [Text(alert["kind"], "red"), ago(alert["since"]), alert["message"]]
+        for model in models
+        for alert in model["alerts"]
+    ]
+    return table(["model"] * with_names + ["alert", "since", ""], rows[:most], left=range(4))
 
 
 def _model_facts(stats: Report) -> list[tuple[str, str]]:
     def unless_none(title: str, key: str, remark: str = "") -> list[tuple[str, str]]:
         return [(title, count(stats[key]) + remark)] if stats.get(key) else []
 
-    settings = ", ".join(f"{k}={v}" for k, v in stats["settings"].items() if v != [])
+    settings = ", ".join(
+        f"{k}={v}" for k, v in stats.get("settings", {}).items() if v not in ([], None)
+    )
     policy = f"kept for {span(stats['retention'])}"
     if stats["label_after"]:
         policy = f"learned after {span(stats['label_after'])}"
-        if stats["default_label"] is not None:
+        if stats["default_label_from"]:
+            policy += ", as predicted unless labelled"
+        elif stats["default_label"] is not None:
             policy += f", as {stats['default_label']} unless labelled"
     return [
         ("rows learned", count(stats["rows_learned"])),
@@ -79,10 +91,11 @@ def _model_facts(stats: Report) -> list[tuple[str, str]]:
         *unless_none("expired unlabelled", "rows_expired"),
         *unless_none("writes not yet learned", "writes_pending"),
         *unless_none("rows that failed", "rows_skipped", " (see the daemon's log)"),
-        ("features", count(stats["features"])),
+        *unless_none("queued to be mixed in", "rows_queued", " (a run of one class)"),
+        ("features", count(stats.get("features"))),
         *unless_none("rectangles grown", "rectangles_grown"),
         *unless_none("rectangles retired", "rectangles_retired"),
-        ("memory", size(stats["memory_bytes"])),
+        ("memory", size(stats.get("memory_bytes", 0))),
         ("settings", settings),
         ("rows with an id", policy),
         ("last snapshot", ago(stats["last_snapshot"])),
@@ -129,17 +142,21 @@ class Top:
             for name in rows.keys() & self._rows.keys()
         }
         self._rows, self._read_at = rows, now
-        return sorted(sorted(rows, key=lambda n: (-self._paces.get(n, 0), -rows[n]))[:most])
+        is_well = {model["name"]: not (model["n_alerts"] or model["damaged"]) for model in models}
+        ranked = sorted(rows, key=lambda n: (is_well[n], -self._paces.get(n, 0), -rows[n]))
+        return sorted(ranked[:most])
 
     def screen(self, shown: list[Report], daemon: Report, width: int) -> Group:
         title, *requests = daemon_screen(daemon)
         hidden = len(self._rows) - len(shown)
         more = [Text(f"and {counted(hidden, 'quieter model')}", "dim")] if hidden else []
+        if any(stats["alerts"] for stats in shown):
+            requests.insert(0, alert_table(shown, with_names=True, most=ALERTS_IN_TOP))
         spaced = [part for request in requests for part in (Text(), request)]
         return Group(title, Text(), self._models(shown, width), *more, *spaced)
 
     def _models(self, shown: list[Report], width: int) -> Table:
-        header = ["model", "rows", "a second", "recent", "trend", "waiting", "alarms"]
+        header = ["model", "rows", "a second", "recent", "trend", "waiting", "alerts"]
         header += ["overall", "majority", "log loss", "held", "memory"][: max(width - 76, 0) // 10]
         rows = []
         for stats in shown:
@@ -153,12 +170,12 @@ class Top:
                 percent(stats["recent_accuracy"]),
                 Text(_trend(self._accuracies[name]), "cyan"),
                 count(stats["rows_waiting"]),
-                Text(count(stats["drift_alarms"]), "red" if stats["drift_alarms"] else ""),
+                Text(count(len(stats["alerts"])), "red" if stats["alerts"] else ""),
                 percent(stats["accuracy"]),
                 percent(stats["majority_accuracy"]),
                 figure(stats["recent_log_loss"]),
                 count(stats["rows_held"]),
-                size(stats["memory_bytes"]),
+                size(stats.get("memory_bytes", 0)),
             ]
             rows.append(cells[: len(header)])
         return table(header, rows, left=(0, 4))

@@ -6,9 +6,9 @@ from typing import Any
 from sdstream.protocol import codec, limits
 from sdstream.protocol import operations as ops
 from sdstream.protocol.request import Request
+from sdstream_daemon import alerts
 from sdstream_daemon.commands import handles
 from sdstream_daemon.labels.report import report
-from sdstream_daemon.meter import Meter
 from sdstream_daemon.models.model import Model
 from sdstream_daemon.models.pace import in_thread
 from sdstream_daemon.models.registry import Registry
@@ -35,8 +35,18 @@ async def list_models(registry: Registry, request: Request) -> codec.Message:
 
 @handles(ops.Stats)
 async def stats(registry: Registry, request: Request) -> codec.Message:
-    figures = await model_figures(registry, registry.find(request.model, sound=False))
-    return figures | {"daemon": daemon_figures(registry.meter, registry)}
+    model = registry.find(request.model, sound=False)
+    await alerts.check(model)
+    description, scores = await described(model), await in_thread(model.monitor.scores.report)
+    return {
+        "classes": list(model.estimator.classes),
+        **description,
+        **vars(model.policy),
+        **model_figures(model, scores),
+        "alerts": [alert._asdict() for alert in model.monitor.alerts],
+        "feature_names": list(model.estimator.features),
+        "daemon": daemon_figures(registry),
+    }
 
 
 def _summary(model: Model) -> dict[str, Any]:
@@ -47,32 +57,33 @@ def _summary(model: Model) -> dict[str, Any]:
         "n_classes": len(model.estimator.classes),
         "paused": model.paused,
         "damaged": model.damage is not None,
+        "n_alerts": len(model.monitor.alerts),
         "revision": model.revision,
     }
 
 
-async def model_figures(registry: Registry, model: Model) -> dict[str, Any]:
-    described = {} if model.failed or model.damage else await model.call(model.estimator.describe)
-    scores = await in_thread(model.monitor.scores.report)
-    scores["rows_scored"] = scores.pop("rows")
-    return {
-        "classes": list(model.estimator.classes),
-        **described,
+async def described(model: Model) -> dict[str, Any]:
+    return {} if model.failed or model.damage else await model.call(model.estimator.describe)
+
+
+def model_figures(model: Model, scores: dict[str, Any]) -> dict[str, Any]:
+    """The scores, and what can be read without waiting for the model or the disk."""
+    figures = {
         **_summary(model),
-        **vars(model.policy),
         **report(model.record),
         **scores,
         "writes_pending": model.logged - model.position,
-        "feature_names": list(model.estimator.features),
         "rows_skipped": model.rows_skipped,
         "last_snapshot": model.snapshot_time,
     }
+    figures["rows_scored"] = figures.pop("rows")
+    return figures
 
 
-def daemon_figures(meter: Meter, registry: Registry) -> dict[str, Any]:
+def daemon_figures(registry: Registry) -> dict[str, Any]:
     times = [model.snapshot_time for model in registry.models.values() if model.snapshot_time]
     return {
-        **meter.report(),
+        **registry.meter.report(),
         "version": VERSION,
         "role": "replica" if registry.settings.follow else "writer",
         "models": len(registry.models),

@@ -121,8 +121,5 @@ def _show(reports: list[dict[str, Any]], name: str, n_features: int) -> None:
     show(
         heading(f"{name}: {', '.join(shape)}"),
         score_table({report["kind"]: report for report in reports}, costs),
-        *(
-            class_table(report, f"{report['kind']}: class" if reports[1:] else "class")
-            for report in reports
-        ),
+        *(class_table(report) for report in reports),
     )

@@ -11,7 +11,7 @@ from sdstream_cli.settings import json_option
 @connection_options
 @json_option
 def command(connection: Connection, as_json: bool) -> None:
-    """Show a model's scores and waiting rows, and the daemon's load."""
+    """Show a model's alerts, scores and waiting rows, and the daemon's load."""
     from sdstream_cli.screens import show, show_json
     from sdstream_cli.status import status_screen
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from sdstream_client import Client
 
-OTHER_LINES = 12
+OTHER_LINES = 16
 LINES_IN_A_PIPE = 100
 
 

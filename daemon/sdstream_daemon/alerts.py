@@ -1,0 +1,95 @@
+"""Checks the models' alerts, logs them, and keeps them across a restart."""
+
+import asyncio
+import math
+import time
+from functools import partial
+
+from sdstream.alerts.monitor import Alert
+from sdstream.alerts.profile import saved_name
+from sdstream.protocol import codec
+from sdstream_daemon.faults import log
+from sdstream_daemon.labels.report import report
+from sdstream_daemon.models.model import Model
+from sdstream_daemon.models.pace import give_way, in_thread
+from sdstream_daemon.models.registry import Registry
+from sdstream_daemon.storage.store import get_meta, set_meta
+
+PROCESSOR_SHARE = 0.03  # of one core, for the checks that nobody asked for
+WORTH_CHECKING = 100  # rows; fewer wait for a sweep
+SWEEP_SECONDS = 5.0
+META_NAME = "alerts"
+
+
+async def check(model: Model) -> float:
+    """Bring the model's alerts up to date. Returns the processor time that it took."""
+
+    def announce(alert: Alert, is_on: bool) -> None:
+        if is_on:
+            log.warning("model %r: alert (%s): %s", model.name, alert.kind, alert.message)
+        else:
+            about = "" if alert.feature is None else f" about {alert.feature!r}"
+            log.info("model %r: the alert (%s)%s has cleared", model.name, alert.kind, about)
+
+    def timed(stalled: str | None) -> float:
+        began = time.thread_time()
+        model.monitor.check(model.estimator, stalled, announce)
+        return time.thread_time() - began
+
+    return await in_thread(timed, report(model.record)["stalled"])
+
+
+async def check_busy(registry: Registry, most_seconds: float = math.inf) -> float:
+    """Check the models that have many new rows, until this much time is spent. Returns that."""
+    spent = 0.0
+    for model in list(registry.models.values()):
+        if model.monitor.unchecked_rows >= WORTH_CHECKING and spent < most_seconds:
+            spent += await check(model)
+    return spent
+
+
+async def save(registry: Registry) -> None:
+    await registry.store.run(partial(set_meta, name=META_NAME, value=_packed(registry)))
+
+
+class Watcher:
+    """The chore. After each round it rests for long enough to keep to its share."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._swept = -math.inf
+        self._saved = _packed(registry)
+
+    async def recall(self) -> None:
+        """The alerts that were on go on, until new rows say otherwise."""
+        if packed := await self._registry.store.run(partial(get_meta, name=META_NAME)):
+            self._saved, saved = packed, dict(codec.decode(packed, lists=True))  # type: ignore[arg-type]
+            for model in self._registry.models.values():
+                model.monitor.alerts = [
+                    Alert(kind, None if feature is None else saved_name(feature), since, message)
+                    for kind, feature, since, message in saved.get(model.id, ())
+                ]
+
+    async def watch(self) -> None:
+        registry = self._registry
+        spent = await check_busy(registry)
+        if time.monotonic() > self._swept + SWEEP_SECONDS:
+            for model in list(registry.models.values()):
+                began, monitor = time.thread_time(), model.monitor
+                was_stalled = any(alert.kind == "stalled" for alert in monitor.alerts)
+                is_due = monitor.unchecked_rows or was_stalled != bool(
+                    report(model.record)["stalled"]
+                )
+                spent += time.thread_time() - began
+                spent += await check(model) if is_due else 0
+                await give_way()
+            self._swept = time.monotonic()
+        if (packed := _packed(registry)) != self._saved:
+            await save(registry)
+            self._saved = packed
+        await asyncio.sleep(spent / PROCESSOR_SHARE)
+
+
+def _packed(registry: Registry) -> bytes:
+    alerted = (model for model in registry.models.values() if model.monitor.alerts)
+    return codec.encode([[model.id, list(map(list, model.monitor.alerts))] for model in alerted])

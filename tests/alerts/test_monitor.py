@@ -1,0 +1,193 @@
+import datetime as dt
+import itertools
+import random
+
+import msgpack
+import numpy as np
+import pytest
+from scipy.stats import ks_2samp
+
+from sdstream import SDClassifier
+from sdstream.alerts.features import _kolmogorov
+from sdstream.alerts.monitor import Monitor
+from sdstream.errors import ModelFileError
+from sdstream.inputs.batches import Coded, read_batch
+
+MODEL = SDClassifier(categorical=["plan"])  # only its settings matter
+CLASSES = [False, True]
+
+
+def orders(n, start=0, **changes):
+    """Ordinary traffic: its ids, times and text never repeat. A change of `...` drops the name."""
+    rng, rows = random.Random(start), []
+    for i in range(start, start + n):
+        row = {
+            "amount": round(rng.lognormvariate(3, 1), 2),
+            "age": rng.gauss(40, 10),
+            "refund": rng.random() * 50 if rng.random() < 0.1 else 0,
+            "country": rng.choice(["BR", "DE", "FR", "JP"]),
+            "plan": rng.randrange(1, 4),
+            "coupon": "spring" if rng.random() < 0.4 else None,
+            "device": {"os": rng.choice(["ios", "android"])},
+            "order": i + rng.randrange(5),
+            "email": f"buyer{rng.getrandbits(40)}@example.com",
+            "note": " ".join(rng.choices(["late", "parcel", "thanks", str(i // 300)], k=9)),
+            "time": dt.datetime(2025, 1, 1) + dt.timedelta(minutes=i),
+            "month": 1 + i // 7000,
+            "minute_of_day": i % 1440,
+        }
+        for name, change in changes.items():
+            row[name] = change(row.get(name)) if callable(change) else change
+        rows.append({name: value for name, value in row.items() if value is not ...})
+    return rows
+
+
+def answers(n, flagged):
+    is_flagged = np.random.default_rng(n).random(n) < flagged
+    return np.column_stack([~is_flagged, is_flagged]) * 0.8 + 0.1
+
+
+def serve(monitor, rows, flagged=0.02):
+    monitor.served(rows, CLASSES, answers(len(rows), flagged))
+    return {(alert.kind, alert.feature) for alert in monitor.check(MODEL)}
+
+
+def restarted(monitor):
+    return Monitor.from_state(msgpack.unpackb(msgpack.packb(monitor.state(MODEL))))
+
+
+@pytest.fixture(scope="module")
+def learned():
+    monitor = Monitor()
+    monitor.learned(read_batch(orders(6000)))
+    return msgpack.packb(monitor.state(MODEL))
+
+
+@pytest.fixture
+def monitor(learned):
+    return Monitor.from_state(msgpack.unpackb(learned))
+
+
+@pytest.mark.parametrize(
+    ("changes", "kind", "says"),
+    [
+        ({"amount": None}, "missing", "missing in 100% of the rows, against 0%"),
+        ({"age": lambda age: None if age % 1 < 0.25 else age}, "missing", "missing in 2"),
+        ({"coupon": ""}, "missing", "missing in 100%"),
+        ({"country": ...}, "vanished", "no longer in the rows"),
+        ({"total": 5}, "new", "is new"),
+        ({"amount": lambda amount: f"n{amount}"}, "type", "text in 100%"),
+        ({"country": 49}, "type", "a number in 100%"),
+        ({"amount": lambda amount: amount * 100}, "rescaled", "times its usual size"),
+        ({"age": lambda age: age / 12}, "rescaled", "about 1/12 times"),
+        ({"refund": lambda refund: refund * 100}, "rescaled", "times its usual size"),
+        ({"time": lambda time: time.timestamp() * 1000}, "rescaled", "about 1,000 times"),
+        ({"age": lambda age: age + 10}, "shifted", "higher than usual"),
+        ({"age": lambda age: -1 if age % 1 < 0.17 else age}, "shifted", "lower than usual"),
+        ({"amount": 0}, "shifted", "is 0 in 100%"),
+        ({"country": "DE"}, "shifted", "changed category"),
+        ({"country": str.lower}, "unfamiliar", "unfamiliar category in 100%"),
+        ({"plan": lambda plan: plan + 10}, "unfamiliar", "unfamiliar category in 100%"),
+    ],
+)
+def test_a_breakage_is_named_and_clears_by_itself(monitor, changes, kind, says):
+    assert serve(monitor, orders(1000, 6000, **changes)) == {(kind, *changes)}
+    assert says in monitor.alerts[0].message
+    assert serve(monitor, orders(500, 7000)) == set()
+
+
+@pytest.mark.parametrize("learns", [False, True])
+def test_ids_times_and_text_are_no_alert(monitor, learns):
+    for start in range(6000, 15_000, 500):
+        rows = orders(500, start)
+        assert serve(monitor, rows) == set()
+        monitor.learned(rows if learns else [])
+
+
+def test_single_rows_and_small_tables_count_like_a_batch(monitor):
+    for i, row in enumerate(orders(600, 6000, amount=None, device={"system": "ios"})):
+        monitor.served(read_batch([row]) if i % 2 else [row], CLASSES, [[0.9, 0.1]])
+        if i % 70 == 0:
+            monitor.check(MODEL)
+    expected = {("missing", "amount"), ("vanished", "device.os"), ("new", "device.system")}
+    assert serve(monitor, []) == expected
+
+
+def test_a_lasting_change_keeps_its_start_and_ends_once_it_is_learned(monitor):
+    sinces = []
+    for start in itertools.count(6000, 1000):
+        monitor.learned(rows := read_batch(orders(1000, start, age=lambda age: age * 12)))
+        if not serve(monitor, rows):
+            break
+        sinces += [alert.since for alert in monitor.alerts]
+    assert 5 < len(sinces) < 20
+    assert len(set(sinces)) == 1
+
+
+def test_a_model_that_learned_elsewhere_is_held_to_its_first_traffic():
+    monitor = Monitor()
+    for start in range(0, 3000, 500):
+        assert serve(monitor, orders(500, start)) == set()
+    assert serve(restarted(monitor), orders(500, 3000, age=None)) == {("missing", "age")}
+
+
+@pytest.mark.parametrize(("usual", "now"), [(0.01, 0.1), (0.1, 0.0), (0.4, 0.65)])
+def test_a_jump_in_the_share_flagged(monitor, usual, now):
+    rows = read_batch(orders(1000, 6000))
+    for n in range(990, 1000):
+        assert serve(monitor, rows[:n], usual) == set()
+    monitor = restarted(monitor)
+    assert serve(monitor, rows, now) == {("flagged", None)}
+    assert "the answer is " in monitor.alerts[0].message
+    assert serve(monitor, rows, usual) == set()
+
+
+def test_ranking_that_falls_while_accuracy_holds(monitor):
+    rng = np.random.default_rng(0)
+
+    def label(n, separation):
+        truth = rng.random(n) < 0.01
+        risk = 1 / (1 + np.exp(6 - separation * truth - rng.normal(size=n)))
+        labels = Coded(truth.astype(np.int32), CLASSES)
+        monitor.scores.update(CLASSES, np.column_stack([1 - risk, risk]), labels)
+        return [alert.message for alert in monitor.check(MODEL)]
+
+    assert not any(label(2000, 3.5) for _ in range(30))
+    assert "average precision is 0." in label(8000, 1.5)[0]
+    assert monitor.scores.summary()["recent_accuracy"] > 0.98
+    assert not label(12_000, 3.5)
+
+
+def test_a_stall_is_an_alert_for_as_long_as_it_is_reported(monitor):
+    (first,) = monitor.check(MODEL, "set default_label")
+    assert monitor.check(MODEL, "set default_label") == [first]
+    assert (first.kind, first.feature, monitor.check(MODEL)) == ("stalled", None, [])
+
+
+def test_nothing_saved_holds_a_value_and_a_name_can_be_erased(monitor):
+    monitor.learned(orders(1000, 6000, email="ann@example.com", tags=["ann-was-here"]))
+    assert serve(monitor, orders(1000, 7000, tags=["ann-was-here"]))
+    assert b"example.com" not in msgpack.packb(monitor.state())
+    assert b"ann-was-here" in msgpack.packb(monitor.state())
+    monitor.erase("tags", ["ann-was-here"])
+    assert b"ann" not in msgpack.packb([monitor.state(), monitor.alerts]).replace(b"answers", b"")
+
+
+def test_odd_rows_are_taken(monitor):
+    odd = [{}, {"amount": float("inf"), ("a", 1): -1e300, 3: "x", "plan": 1e300}] * 500
+    monitor.learned(odd)
+    monitor.served(odd, [], [[]] * 1000)
+    assert ("vanished", "age") in serve(monitor, [])
+    assert restarted(monitor).state() == monitor.state()
+    state = monitor.state()
+    state["watch"]["version"] += 1
+    with pytest.raises(ModelFileError, match="newer"):
+        Monitor.from_state(state)
+
+
+@pytest.mark.parametrize("levels", [2, 10, 10_000])
+def test_the_distance_between_samples_is_kolmogorovs(levels):
+    rng = np.random.default_rng(levels)
+    a, b = (np.sort(rng.integers(levels, size=n)).astype(np.float32) for n in (300, 70))
+    for shift in -1, 0, 1:
+        assert _kolmogorov(a, b + shift)[0] == pytest.approx(ks_2samp(a, b + shift).statistic)
