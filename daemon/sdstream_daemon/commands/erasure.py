@@ -12,6 +12,7 @@ from sdstream.errors import ModelFileError
 from sdstream.inputs.erasure import Erasure
 from sdstream.protocol import operations as ops
 from sdstream.protocol.codec import Message
+from sdstream_daemon import alerts
 from sdstream_daemon.commands import admin, handles
 from sdstream_daemon.labels import upkeep
 from sdstream_daemon.models import saving
@@ -44,6 +45,8 @@ async def erase(registry: Registry, request: ops.Erase) -> Message:
         # The turn keeps a rollback away from the snapshots that are not yet clean.
         n_snapshots = await _erase_from_snapshots(registry, model, request)
 
+    await in_thread(model.monitor.erase, request.feature, request.values)  # it kept its alerts
+    await alerts.save(registry)
     registry.transfers.end_those_of(model.name)
     await registry.store.run(partial(_forget_replies, request))
     async with registry.snapshots.copying:  # a backup in progress keeps old files and old pages

@@ -6,7 +6,7 @@ from functools import partial
 
 import sdstream
 from sdstream.protocol.errors import DaemonError
-from sdstream_daemon import migrations
+from sdstream_daemon import alerts, migrations
 from sdstream_daemon.faults import StartError, as_refusal, log
 from sdstream_daemon.labels import fairness, upkeep
 from sdstream_daemon.models import chores, saving
@@ -29,7 +29,10 @@ async def running(settings: Settings) -> AsyncIterator[Registry]:
         sdstream.create(settings.kind, **settings.model_settings)  # a slip shows before the wait
         await _recover(registry)
         stack.push_async_callback(_save, registry)
+        watcher = alerts.Watcher(registry)
+        await watcher.recall()
         routine: list[chores.Chore] = [
+            ("checking alerts", 1.0, watcher.watch),
             ("taking snapshots", 0.1, partial(chores.snapshot, registry)),
             ("repairing models", 1.0, partial(chores.repair, registry)),
             ("deleting dropped models", 0.1, partial(saving.purge, registry)),
