@@ -99,8 +99,8 @@ def drift(folder: Path, scratch: Path) -> str:
         options, ahead = FileOptions(target="label"), slice(TRAINED, TRAINED + AHEAD)
         models = [training.train_here([str(path)], options, "sd", {"seed": 1})]
         for n in DRIFT_SHARDS:
-            pieces = list(training.read_pieces(options, training.Survey(), n, str(path)))
-            files = [training.learn_shard({"seed": 1}, i, iter(pieces[i::n])) for i in range(n)]
+            pieces = list(training.read_pieces(options, training.Vocabulary(), n, str(path)))
+            files = [training.learn_shard({"seed": 1}, n, i, pieces) for i in range(n)]
             models.append(sdstream.merge([sdstream.loads(file) for file in files]))
         answers = [model.predict_then_learn_many(X[ahead], y[ahead]) for model in models]
         lines.append([name, kind, *(f"{np.mean(a == y[ahead]):.1%}" for a in answers)])

@@ -1,17 +1,13 @@
-"""Training in shards: Ray Data reads the files into pieces, and a task learns each shard's share.
+"""Training in shards: tasks read the files into pieces, and a task learns each shard's share.
 
 A task starts from nothing and takes its pieces in a fixed order. So when Ray runs it again after
 losing a worker, it builds the same model, and no row counts twice.
 """
 
-import logging
-import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import pyarrow as pa
 import ray
-import ray.data
 
 RETRIES = 5
 
@@ -20,53 +16,28 @@ def count_processors() -> int:
     return max(int(ray.cluster_resources().get("CPU", 0)), 1)
 
 
-def read(
-    paths: Sequence[str], read_file: Callable[[str], Iterable[object]], n_tasks: int
-) -> list[list[Any]]:
-    """For each file, references to its pieces. Up to `n_tasks` files are read side by side."""
-    context = ray.data.DataContext.get_current()
-    context.execution_options.preserve_order = True
-    context.target_max_block_size = 1  # a block for each piece, so a shard fetches only its own
-    context.enable_progress_bars = False
-    context.raise_original_map_exception = True
-    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-
-    def read_blocks(files: pa.Table) -> Iterator[pa.Table]:
-        for path in files["item"].to_pylist():
-            n_pieces = 0
-            for piece in read_file(path):
-                n_pieces += 1
-                yield _block(piece)
-            yield _block(n_pieces)
-
-    files = ray.data.from_items(list(paths), override_num_blocks=len(paths))
-    tasks = ray.data.TaskPoolStrategy(size=min(n_tasks, len(paths)))  # or Ray prints a warning
-    dataset = files.map_batches(read_blocks, batch_size=None, batch_format="pyarrow", compute=tasks)
-    blocks, by_file = list(dataset.materialize().to_arrow_refs()), []
-    while blocks:  # each file ends in the count of its pieces
-        n_pieces = fetch(blocks.pop())
-        by_file.append([blocks.pop() for _ in range(n_pieces)][::-1])
-    return by_file[::-1]
+def read(paths: Sequence[str], read_file: Callable[[str], Iterator[object]]) -> list[list[Any]]:
+    """For each file, references to its pieces, which stay in Ray's object store."""
+    task = ray.remote(max_retries=RETRIES)(_read_file)
+    streams = [task.remote(read_file, path) for path in paths]
+    pieces = [list(stream) for stream in streams]
+    ray.get([stream.completed() for stream in streams])  # raises what a task did
+    return pieces
 
 
-def _block(content: object) -> pa.Table:
-    return pa.table({"piece": [pickle.dumps(content)]})
+def _read_file(read_file: Callable[[str], Iterator[object]], path: str) -> Iterator[object]:
+    yield from read_file(path)
 
 
 def fetch(reference: Any) -> Any:
-    return pickle.loads(ray.get(reference)["piece"][0].as_py())
+    return ray.get(reference)
 
 
-def train(
-    pieces: list[Any], n_shards: int, learn: Callable[[int, Iterator[Any]], bytes]
-) -> list[bytes]:
-    """Deal the pieces out in turn, so that every shard sees the whole span of time."""
+def train(pieces: list[Any], n_shards: int, learn: Callable[..., bytes]) -> list[bytes]:
+    """The result of `learn(shard, pieces, fetch)` for each shard."""
     task = ray.remote(max_retries=RETRIES)(_train_shard)
-    shards = range(min(n_shards, len(pieces)))
-    return ray.get([task.remote(learn, shard, pieces[shard::n_shards]) for shard in shards])
+    return ray.get([task.remote(learn, shard, pieces) for shard in range(n_shards)])
 
 
-def _train_shard(
-    learn: Callable[[int, Iterator[Any]], bytes], shard: int, pieces: list[Any]
-) -> bytes:
-    return learn(shard, map(fetch, pieces))
+def _train_shard(learn: Callable[..., bytes], shard: int, pieces: list[Any]) -> bytes:
+    return learn(shard, pieces, fetch)

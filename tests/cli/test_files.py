@@ -5,21 +5,26 @@ import gzip
 import io
 import json
 import lzma
+import uuid
 import zipfile
 from decimal import Decimal
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import xlsxwriter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sdstream.errors import InputError
 from sdstream.inputs.rows import Moment, read_row
-from sdstream_cli.files import formats, ordering
-from sdstream_cli.files.cells import read_columns
+from sdstream.inputs.units import as_numbers
+from sdstream_cli.files import ordering
+from sdstream_cli.files.cells import plain_numbers, read_columns, text_bytes
 from sdstream_cli.files.datafile import open_file
+from sdstream_cli.files.formats import base
 from sdstream_cli.files.options import FileOptions
 
 CLEAN = """\
@@ -56,6 +61,47 @@ def parquet(**columns):
     return buffer.getvalue()
 
 
+def workbook(**sheets):
+    buffer = io.BytesIO()
+    with xlsxwriter.Workbook(buffer, {"default_date_format": "dd/mm/yy"}) as book:
+        for name, rows in sheets.items():
+            sheet = book.add_worksheet(name)
+            for i, row in enumerate(rows):
+                sheet.write_row(i, 0, row)
+    return buffer.getvalue()
+
+
+def row_of(batch, i):
+    return batch[i] if isinstance(batch, list) else batch.row(i)
+
+
+CELLS = [
+    HEADER.split(","),
+    [dt.date(2024, 1, 31), 1234.5, "São Paulo", "02139", "yes"],
+    [dt.date(2024, 2, 1), 0.25, "Oslo", 10001, "no"],
+    [dt.date(2024, 2, 2), None, "Lima", None, "yes"],
+]
+ARFF = """\
+% A comment
+@RELATION orders
+@attribute day date "yyyy-MM-dd"
+@attribute amount numeric
+@attribute city {'São Paulo', Oslo, Lima}
+@attribute zip string
+@attribute y {yes, no}
+@data
+2024-01-31,1234.5,'São Paulo',02139,yes
+2024-02-01,0.25,Oslo,10001,no
+2024-02-02,?,Lima,?,yes
+"""
+SPACED = """\
+day          amount  city         zip    y
+2024-01-31   1234.5  "São Paulo"  02139  yes
+2024-02-01     0.25  Oslo\t10001  no
+2024-02-02        ?  Lima         NA     yes
+"""
+
+
 @pytest.fixture
 def read(tmp_path):
     def read(content, target="y", features=(), classes=(), skip=0, **options):
@@ -63,7 +109,7 @@ def read(tmp_path):
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         with open_file(str(path), FileOptions(target, **options), features, classes) as file:
             rows = [
-                (chunk.table.row(i), chunk.labels.values[chunk.labels.codes[i]])
+                (row_of(chunk.table, i), chunk.labels.values[chunk.labels.codes[i]])
                 for chunk in file.chunks(skip)
                 for i in range(len(chunk))
             ]
@@ -96,6 +142,22 @@ SAME = {
     "a trailing separator": CLEAN.replace("\n", ",\n"),
     "pandas' index": f",{HEADER}\n" + "".join(f"7,{line}\n" for line in BODY.splitlines()),
     "a row of totals": CLEAN + "Total,1234.75,,,\n",
+    "totals under the target too": CLEAN + "\nGrand total,1234.75,,,Total\n",
+    "a short row of totals": CLEAN + "Total,1234.75\n",
+    "notes under the table": CLEAN + "\nSource: our shop, 2024\nFigures are provisional\n",
+    "a note that fills its row": CLEAN + ",,,,\nFigures are provisional,,,,\n",
+    "a header row above the names": "X1,X2,X3,X4,X5\n" + CLEAN,
+    "a row of groups above the names": "order,,place,place,outcome\n" + CLEAN,
+    "a row of units below the names": f"{HEADER}\ndate,euros,name,code,verdict\n{BODY}",
+    "quoted tabs": CLEAN.replace(",", "\t").replace("Oslo", '"Oslo"'),
+    "spaces": SPACED,
+    "a JSON array": json.dumps(RECORDS, indent=1),
+    "ARFF": ARFF,
+    "a workbook": workbook(orders=CELLS),
+    "a workbook with a cover, a title and totals": workbook(
+        cover=[["Our orders"]],
+        orders=[["Orders"], [], *([None, *row] for row in [*CELLS, ["Total", 1234.75]])][1:],
+    ),
     "day first": dated("%d/%m/%Y"),
     "month first with times": dated("%m/%d/%Y %H:%M"),
     "month names": dated("%d %b %Y"),
@@ -145,14 +207,23 @@ REFUSED = {
     "line 2 has 2 fields": "y\n1,5\n2,5\n",
     "no column left": "y\np\n",
     "line 2 is not one JSON object": '{"y": 1}\n{"y": 2,}\n',
-    "line 2: 'a' is not a number or text": '{"y": 1}\n{"y": 2, "a": [1]}\n',
-    "is one JSON array": json.dumps(RECORDS, indent=1),
-    "column 'a' holds list": parquet(a=[[1]], y=[1]),
+    "line 2: .*nested over": '{"y": 1}\n{"y": 2, "a": %s}\n' % ("[" * 99 + "]" * 99),
+    "line 2: .*not valid Unicode": '{"y": 1}\n{"y": 2, "a": "\\ud800"}\n',
+    "two values for 'a.b'": '{"y": 1, "a.b": 1, "a": {"b": 2}}\n',
+    "row 2 is not a JSON object": '[{"y": 1}, 2]',
+    "line 2 is not JSON": '[{"y": 1},\n]',
+    "line 1 looks like data.*--no-header": BODY,
+    "line 1 looks like data, not": "1.5,y\n0.5,n\n2.5,y\n",
+    "line 5 has 2 fields": CLEAN + "2024-02-03,7\n",
+    "line 3 has 1 fields": CLEAN.replace("2024-02-01", "Source: our shop\n2024-02-01"),
+    "not valid ARFF.*line 10": ARFF.replace("0.25,Oslo", "0.25,Rome"),
+    "not valid LIBSVM": "1 1:1\n0 2:1 1:1\n",
+    "cannot be read as a workbook": b"\xd0\xcf\x11\xe0" + bytes(600),
     "cannot be read": gzip.compress(CLEAN.encode())[:-12],
     "cannot be unpacked.*method": zipped(CLEAN).replace(b"\x14\0\0\0\0\0", b"\x14\0\0\0\x09\0"),
     "no column 'y'; its columns are 'a', 'b', 'paid'": "a,b,paid\n1,,n\n2,p,y\n3,q,n\n",
     "not a class: 60 rows hold 60": "a;y\n" + "".join(f"1;{i},5\n" for i in range(60)),
-    "save one table as CSV": zipped(CLEAN, CLEAN),
+    "an archive of 2 files": zipped(CLEAN, CLEAN),
 }
 
 
@@ -183,15 +254,13 @@ def test_an_accent_means_the_same_in_names_and_labels_however_it_is_saved(read):
     assert read("e\u0301,y\n1,e\u0301\n", features=["\xe9"]) == [({"\xe9": 1}, "\xe9")]
 
 
-def test_a_file_that_changes_gives_the_rows_that_were_checked_or_an_error(tmp_path):
+def test_a_file_that_changes_gives_the_rows_that_were_checked(tmp_path):
     path = tmp_path / "log.csv"
     path.write_text(CLEAN)
     with open_file(str(path), FileOptions("y")) as file:
-        path.write_text(CLEAN + BODY)
-        assert sum(map(len, file.chunks())) == 3
-        path.write_text(HEADER)
-        with pytest.raises(InputError, match="became shorter"):
-            list(file.chunks())
+        for text in (CLEAN + BODY, HEADER):
+            path.write_text(text)
+            assert sum(map(len, file.chunks())) == 3
 
 
 def test_labels_that_are_all_new_to_the_model_are_pointed_out(read, capsys):
@@ -229,8 +298,10 @@ TEXTS = st.one_of(
 @settings(max_examples=400, derandomize=True, deadline=None, database=None)
 @given(st.lists(TEXTS, min_size=1, max_size=4) | st.lists(st.text("/019:", max_size=2), min_size=1))
 def test_text_in_a_file_means_what_it_means_in_a_row(texts):
-    table = read_columns({"a": pa.array(["77", *texts], pa.string())[1:]}, {}, len(texts))
-    assert [table.row(i) for i in range(len(texts))] == [read_row({"a": t}) for t in texts]
+    column = pa.array(["77", *texts], pa.string())[1:]
+    for form in filter(None, (column, plain_numbers(column, text_bytes(column)))):
+        table = read_columns({"a": form}, {}, len(texts))
+        assert [table.row(i) for i in range(len(texts))] == [read_row({"a": t}) for t in texts]
 
 
 def test_labels_take_their_natural_type_or_that_of_the_models_class(read):
@@ -255,10 +326,141 @@ def test_a_stray_word_among_numbers_is_pointed_out(read, capsys):
     assert "column 'a' has text among its numbers; '#REF!'" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("cell", ["${}.50", "{} kg", "{}%", "1 2{}"])
-def test_numbers_with_units_are_pointed_out(read, capsys, cell):
-    read("a,y\n" + "".join(f"{cell.format(i)},{i % 2}\n" for i in range(10, 40)))
-    assert "column 'a' has numbers with units" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("cells", "numbers"),
+    [
+        (["$1,200", "$950"], [1200, 950]),
+        (["7.69%", "12%"], [7.69, 12]),
+        (["5 kg", "1 200 kg", "1,000.5 kg"], [5, 1200, 1000.5]),
+        (["1.200 €", "7,5 €"], [1200, 7.5]),
+    ],
+)
+def test_amounts_with_a_unit_are_numbers_in_the_files_spelling(read, capsys, cells, numbers):
+    rows = read("a;y\n" + "".join(f"{cell};p\n" for cell in cells))
+    assert [x["a"] for x in as_numbers([x for x, _ in rows])] == numbers
+    assert not capsys.readouterr().err
+
+
+def test_a_column_that_mixes_units_is_pointed_out(read, capsys):
+    read("a,y\n5 kg,p\n500 g,q\n")
+    assert "mixes units, as in '5 kg' and '500 g'" in capsys.readouterr().err
+
+
+def test_recurring_ids_are_suggested_as_entities_and_text_draws_no_remark(read, capsys):
+    rows = (f"{i % 70},{i % 70},T{i % 300},o{i},words of row {i},{i % 2}\n" for i in range(900))
+    text = "customerId,account_age,till,order,review,y\n" + "".join(rows)
+    read(text)
+    [remark] = capsys.readouterr().err.splitlines()
+    assert "--entities customerId,till would" in remark
+    read(text, entities=("till",))
+    assert not capsys.readouterr().err
+
+
+def test_quotes_in_a_file_of_tabs_swallow_no_row(read):
+    texts = ['"Best tablet', "plain", 'a screen of 12"', '"so-so" at best', 'only "']
+    rows = read("text\ty\n" + "".join(f"{text}\tp\n" for text in texts))
+    assert [x["text"] for x, _ in rows] == texts
+    quoted = 'text\ty\n"two\nlines"\tp\n"a ""tab""\there"\tq\nplain\tp\n'
+    assert [x["text"] for x, _ in read(quoted)] == ["two\nlines", 'a "tab"\there', "plain"]
+
+
+def test_a_file_without_a_header_keeps_its_first_row(read):
+    expected = [({"1": 5.1, "2": 3.5}, "setosa"), ({"1": 7, "2": 3.2}, "versicolor")]
+    for text in ("5.1,3.5,setosa\n7,3.2,versicolor\n", " 5.1  3.5 setosa\n 7 3.2 versicolor\n"):
+        for target in ("3", "last"):
+            assert read(text, target, no_header=True) == expected
+    assert read("2020,2021,2\n5,6,1\n7,8,2\n", "2", header_row=1)[0] == ({"2020": 5, "2021": 6}, 1)
+    assert read("0,1\n5,1\n7,0\n", "1")[0] == ({"0": 5}, 1)
+
+
+def test_what_is_left_out_around_the_table_is_said(read, capsys):
+    read(f"{HEADER}\ndate,euros,name,code,verdict\n{BODY}Total,1234.75,,,3\nSource: us\n")
+    said = capsys.readouterr().err
+    assert "line 2 is left out" in said and "'Total 1234.75 3'" in said and "'Source: us'" in said
+
+
+def test_a_last_row_that_only_looks_like_a_total_is_kept(read):
+    rows = read("brand,price,y\nTotal,1.5,0\nShell,1.6,1\nTotal,1.7,1\n")
+    assert rows[-1] == ({"brand": "Total", "price": 1.7}, 1)
+
+
+def test_libsvm_has_zeros_for_what_a_row_or_the_whole_file_leaves_out(read):
+    rows = read("+1 1:0.5 3:2 # a remark\n-1 3:1e2\n", features=["1", "2", "3"])
+    assert rows == [({"1": 0.5, "2": 0, "3": 2}, 1), ({"1": 0, "2": 0, "3": 100}, -1)]
+
+
+def test_a_sheet_can_be_named(read):
+    book = workbook(old=[["a", "y"], [1, "p"]], new=[["a", "y"], [0.100000000001, True]])
+    assert read(book, sheet="NEW") == [({"a": 0.100000000001}, True)]
+    with pytest.raises(InputError, match="no sheet 'x', only 'new', 'old'"):
+        read(book, sheet="x")
+
+
+EVENTS = [
+    {"user": {"id": 7, "home": {"town": "Cork"}}, "tags": ["new", "gift"], "at": [1.5, 2.5]},
+    {"user": {"id": 8, "home": None}, "tags": [], "at": [3.5, 4.5]},
+    {"user": None, "tags": None, "at": [5.5, 6.5]},
+]
+
+
+@pytest.mark.parametrize("ignore", [(), ("tags",), ("user", "tags")])
+@pytest.mark.parametrize("form", ["jsonl", "parquet"])
+def test_nested_values_mean_what_they_mean_in_a_row(read, form, ignore):
+    events = [event | {"outcome": {"paid": i % 2}} for i, event in enumerate(EVENTS)]
+    content = "\n".join(map(json.dumps, events))
+    if form == "parquet":
+        content = parquet(**pa.Table.from_pylist(events).to_pydict())
+    expected = [read_row({k: v for k, v in e.items() if k not in ignore}) for e in EVENTS]
+    assert read(content, "outcome.paid", ignore=ignore) == list(
+        zip(expected, [0, 1, 0], strict=True)
+    )
+
+
+def test_json_may_hold_pythons_nan_and_change_its_keys_order_and_types(read):
+    text = '{"a": NaN, "b": 1, "y": 1}\n{"y": 0, "b": {"c": 2}, "a": true}\n{"b": "x", "y": 1}\n'
+    assert read(text) == [({"b": 1}, 1), ({"a": 1, "b.c": 2}, 0), ({"b": "x"}, 1)]
+
+
+def test_the_rarer_types_of_parquet_are_read(read):
+    last_day, name = dt.datetime(9999, 12, 31), uuid.UUID(int=77)
+    columns = {
+        "until": [last_day],
+        "uuid": pa.array([name.bytes], pa.uuid()),
+        "text": ["São".encode()],
+        "bytes": [b"\xff\x00"],
+        "span": [dt.timedelta(minutes=1.5)],
+        "map": pa.array([[("k", 2)]], pa.map_(pa.string(), pa.int8())),
+        "y": [b"p"],
+    }
+    buffer = io.BytesIO()
+    pq.write_table(pa.table(columns), buffer, use_deprecated_int96_timestamps=True)
+    plain = {
+        "until": last_day,
+        "uuid": name,
+        "text": "São",
+        "bytes": "ff00",
+        "span": 90,
+        "map.k": 2,
+    }
+    assert read(buffer.getvalue()) == [(read_row(plain), "p")]
+    buffer = io.BytesIO()
+    pl.DataFrame({"a": pl.Series([-2, 300], dtype=pl.Int128), "y": [0, 1]}).write_parquet(buffer)
+    assert read(buffer.getvalue()) == [({"a": -2}, 0), ({"a": 300}, 1)]
+
+
+def test_long_ids_of_entities_are_not_rounded_together(read):
+    content = parquet(card=[2**60, 2**60 + 1], y=[0, 1])
+    for options in ({"entities": ("CARD",)}, {"model_entities": ("card",)}):
+        assert [x["card"] for x, _ in read(content, **options)] == [str(2**60), str(2**60 + 1)]
+
+
+def test_times_may_be_a_little_out_of_order_but_not_far(read):
+    def text(times):
+        return "t,y\n" + "".join(f"{t},{t % 2}\n" for t in times)
+
+    assert len(read(text([10**9, *(t ^ 3 for t in range(400))]), time="t")) == 401
+    with pytest.raises(InputError, match=r"line 202: 't' goes back in time.*--order-by"):
+        read(text([*range(200, 400), *range(200)]), time="t")
 
 
 def test_a_label_with_a_stray_point_is_pointed_out(read, capsys):
@@ -273,7 +475,7 @@ def test_columns_take_the_models_spelling_of_their_names(read):
 @pytest.mark.parametrize("line", ["{t},{i},{y}\n", '{{"t": {t}, "i": {i}, "y": {y}, "k{y}": 1}}\n'])
 def test_rows_are_ordered_or_shuffled_through_files(read, monkeypatch, line):
     monkeypatch.setattr(ordering, "BUCKET_ROWS", 64)
-    monkeypatch.setattr(formats, "CHUNK_ROWS", 50)
+    monkeypatch.setattr(base, "CHUNK_ROWS", 50)
     times = np.random.default_rng(0).integers(0, 40, 300)
     text = "" if '"' in line else "t,i,y\n"
     text += "".join(line.format(t=t, i=i, y=i // 150) for i, t in enumerate(times))
@@ -288,7 +490,9 @@ def test_rows_are_ordered_or_shuffled_through_files(read, monkeypatch, line):
     ("options", "cause"),
     [
         ({"weight": "a"}, "line 3: 'a' is negative"),
-        ({"time": "a"}, "line 3: 'a' goes back in time"),
+        ({"model_time": "b"}, "line 3: 'b' is not a number or date"),
+        ({"model_time": "c"}, "lacks 'c', which is the model's time column"),
+        ({"entities": ("a",), "ignore": ("a",)}, "left out, but --entities needs it"),
         ({"order_by": "b"}, "line 3: 'b' is not a number or date"),
         ({"id": "b"}, "line 3: 'b' is empty"),
         ({"date_format": "%d/%m/%Y"}, "no column that starts with a date"),

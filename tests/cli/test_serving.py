@@ -67,8 +67,9 @@ def test_late_labels_are_joined_by_id_and_never_leak_from_the_file(run, client, 
     run("models release default")
     eventually(lambda: client.stats()["rows_learned"] == 2400)
     assert client.stats()["features"] == 2
-    again = run("label - -t y --json", code=4, input=late)
-    assert json.loads(again.stdout)["already_learned"] == 1200
+    again = json.loads(run("label - -t y --json", input=late).stdout)
+    assert (again["ok"], again["corrected"]) == (1200, 0)
+    assert client.stats()["rows_learned"] == 2400
 
 
 def test_ids_stay_text_in_a_spreadsheet_and_still_find_their_rows(run, client):

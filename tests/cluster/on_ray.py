@@ -87,11 +87,11 @@ def test_losing_a_node_while_it_trains_changes_nothing_in_the_model(nodes, tmp_p
     assert train.returncode == 0, said
     assert json.loads(output).items() >= {"rows": 60_000, "shards": 2}.items()
 
-    options, survey = FileOptions(target="label"), training.Survey()
-    pieces = [p for file in files for p in training.read_pieces(options, survey, 2, str(file))]
-    shards = [training.learn_shard({"seed": 1}, shard, pieces[shard::2]) for shard in (0, 1)]
+    options, known = FileOptions(target="label"), training.Vocabulary()
+    pieces = [p for file in files for p in training.read_pieces(options, known, 2, str(file))]
+    shards = [training.learn_shard({"seed": 1}, 2, shard, pieces) for shard in (0, 1)]
     unharmed = sdstream.merge([sdstream.loads(shard) for shard in shards])
-    rows = pieces[0].table
+    rows = pieces[0].examples().batch
     np.testing.assert_array_equal(
         sdstream.load(tmp_path / "model").predict_batch(rows), unharmed.predict_batch(rows)
     )

@@ -1,5 +1,6 @@
 """Turns what a user can get wrong into one line and an exit code."""
 
+import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -68,3 +69,23 @@ def _message(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
     return str(error)
+
+
+@contextmanager
+def interrupt_deferred() -> Iterator[None]:
+    """A first Ctrl-C or SIGTERM waits for the end of the block."""
+    interrupts = []
+
+    def defer(number: int, frame: object) -> None:
+        interrupts.append(number)
+        if len(interrupts) > 1:
+            raise KeyboardInterrupt
+
+    usual = {number: signal.signal(number, defer) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+    if interrupts:
+        raise KeyboardInterrupt

@@ -1,72 +1,127 @@
 """Predictions as CSV or JSON Lines."""
 
-import csv
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import IO, Any
 
+import click
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sdstream.inputs.batches import Floats
 from sdstream.inputs.rows import Label
+from sdstream.inputs.tables import Floats
+from sdstream.scoring.columns import aligned
 from sdstream_cli.failures import printable
-from sdstream_cli.files.cells import FORMULA
+from sdstream_cli.files.cells import FORMULA, text_bytes
+
+OTHER_FORMATS = (".bz2", ".gz", ".parquet", ".tsv", ".xls", ".xlsx", ".xz", ".zip", ".zst")
+
+Reasons = list[dict[Any, float]]
+
+
+def is_json(path: Path | None, form: str | None) -> bool:
+    """Whether to write JSON Lines: as `--format` says, or else the file's name."""
+    if path and path.suffix.lower() in OTHER_FORMATS:
+        raise click.UsageError(f"--output is plain CSV or JSON Lines, not {path.suffix}")
+    return form == "jsonl" if form else str(path).lower().endswith(("json", "jsonl"))
+
+
+@contextmanager
+def open_writer(
+    path: Path | None,
+    form: str | None,
+    id_name: str | None,
+    classes: list[Label],
+    n_reasons: int = 0,
+) -> Iterator["PredictionWriter"]:
+    """A writer to this file, or to standard output."""
+    as_json = is_json(path, form)
+    with click.open_file(path or "-", "w", "utf-8") as stream:
+        yield PredictionWriter(stream, as_json, id_name, classes, n_reasons)
+
+
+def write_json_lines(stream: IO[str], objects: Sequence[Any]) -> None:
+    if stream.isatty():  # which must not be sent the control characters that JSON allows
+        stream.writelines(f"{json.dumps(item)}\n" for item in objects)
+    else:
+        stream.write(msgspec.json.Encoder().encode_lines(objects).decode())
+    stream.flush()
 
 
 class PredictionWriter:
-    """Writes each row's id, its likeliest class and that class's probability, then all of them."""
+    """Writes each row's id, its likeliest class and that class's probability, then all of them.
+
+    A row of zeros is one that the model had no answer for, and its cells are left empty.
+    """
 
     def __init__(
-        self, stream: IO[str], as_json: bool, id_name: str | None, classes: list[Label]
+        self,
+        stream: IO[str],
+        as_json: bool,
+        id_name: str | None,
+        classes: list[Label],
+        n_reasons: int = 0,
     ) -> None:
-        self._stream, self._as_json = stream, as_json
+        self.stream, self._as_json = stream, as_json
         self._id_names = [id_name] if id_name else []
         self._columns = classes  # one that the model meets meanwhile gets no column
+        self._n_reasons = n_reasons
         if not as_json:
             header = [*self._id_names, "prediction", "probability", *(f"p_{c}" for c in classes)]
-            self._write_columns([[name] for name in self._inert(header)])
+            header += [f"{part}_{n + 1}" for n in range(n_reasons) for part in ("reason", "share")]
+            self._write_cells([self._cells([name]) for name in header])
 
-    def write(self, ids: list[str], classes: list[Label], proba: Floats) -> None:
+    def write(
+        self, ids: list[str], classes: list[Label], proba: Floats, reasons: Reasons | None = None
+    ) -> None:
         # A first column of zeros stands for "no answer", and wins only where all are zero.
         padded = np.hstack([np.zeros((len(proba), 1)), proba])
-        id_columns = [ids] if self._id_names else []
+        best = padded.argmax(axis=1)
+        top = padded[np.arange(len(best)), best]
         if self._as_json:
-            self._write_json(id_columns, classes, padded)
+            keys = [c if isinstance(c, str) else json.dumps(c) for c in classes]
+            shares = [dict(zip(keys, row, strict=True)) for row in proba.tolist()]
+            columns = dict.fromkeys(self._id_names, ids) | {
+                "prediction": np.array([None, *classes], object)[best],
+                "probability": np.where(best > 0, top.astype(object), None),
+                "probabilities": [row if b else None for row, b in zip(shares, best, strict=True)],
+            }
+            if reasons is not None:
+                columns["reasons"] = [{str(k): v for k, v in own.items()} for own in reasons]
+            rows = zip(*columns.values(), strict=True)
+            write_json_lines(self.stream, [dict(zip(columns, row, strict=True)) for row in rows])
+            return
+        cells = [self._cells(ids)] if self._id_names else []
+        cells.append(self._cells(["", *map(str, classes)]).take(best))
+        shares_by_class = aligned(proba, classes, self._columns).T
+        cells += [_figures(share, best == 0) for share in (top, *shares_by_class)]
+        pairs = [list(own.items()) for own in reasons or ()]
+        for n in range(self._n_reasons):
+            nth = [own[n] if n < len(own) else ("", np.nan) for own in pairs]
+            weights = np.array([share for _, share in nth])
+            cells += [self._cells([str(k) for k, _ in nth]), _figures(weights, np.isnan(weights))]
+        self._write_cells(cells)
+
+    def _write_cells(self, columns: list[pa.Array]) -> None:
+        rows = pc.binary_join_element_wise(*columns, ",", null_handling="replace")
+        self.stream.write(text_bytes(pc.binary_join_element_wise(rows, "", "\n")).decode())
+        self.stream.flush()
+
+    def _cells(self, texts: Sequence[str]) -> pa.Array:
+        """Text as CSV that neither a spreadsheet nor a terminal will run."""
+        if self.stream.isatty():
+            cells = pa.array(map(printable, texts), pa.string())
         else:
-            self._write_csv(id_columns, classes, padded)
+            cells = pc.replace_substring_regex(
+                pa.array(texts, pa.string()), f"^({FORMULA})", r"'\1"
+            )
+        quoted = pc.binary_join_element_wise('"', pc.replace_substring(cells, '"', '""'), '"', "")
+        return pc.if_else(pc.match_substring_regex(cells, '[",\r\n]'), quoted, cells)
 
-    def _write_json(self, ids: list[list[str]], classes: list[Label], padded: Floats) -> None:
-        keys = [*self._id_names, "prediction", "probability", "probabilities"]
-        answers = np.array([None, *classes], object)[padded.argmax(axis=1)]
-        shares = (dict(zip(classes, row, strict=True)) for row in padded[:, 1:].tolist())
-        rows = zip(*ids, answers, padded.max(axis=1).tolist(), shares, strict=True)
-        self._stream.writelines(
-            json.dumps(dict(zip(keys, row, strict=True))) + "\n" for row in rows
-        )
 
-    def _write_csv(self, ids: list[list[str]], classes: list[Label], padded: Floats) -> None:
-        answers = np.array(self._inert(["", *map(str, classes)]), object)[padded.argmax(axis=1)]
-        number = {label: j for j, label in enumerate(classes, 1)}
-        shares = [padded.max(axis=1), *(padded[:, number.get(c, 0)] for c in self._columns)]
-        texts = (pa.array(share.astype(np.float32)).cast(pa.string()) for share in shares)
-        columns = [*map(self._inert, ids), answers, *(text.to_pylist() for text in texts)]
-        self._write_columns(columns)
-
-    def _write_columns(self, columns: list[Any]) -> None:
-        # Python 3.11 leaves a carriage return unquoted, where it would start a row of its own.
-        quote_all = any("\r" in "".join(column) for column in columns)
-        writer = csv.writer(
-            self._stream,
-            lineterminator="\n",
-            quoting=csv.QUOTE_ALL if quote_all else csv.QUOTE_MINIMAL,
-        )
-        writer.writerows(zip(*columns, strict=True))
-
-    def _inert(self, texts: Sequence[str]) -> list[Any]:
-        """Text that neither a spreadsheet nor a terminal will run."""
-        if self._stream.isatty():
-            return [printable(text) for text in texts]
-        cells = pa.array(texts, pa.string())
-        return list(pc.replace_substring_regex(cells, f"^({FORMULA})", r"'\1").to_pylist())
+def _figures(numbers: Floats, is_empty: Any) -> pa.Array:
+    return pa.array(numbers.astype(np.float32), mask=is_empty).cast(pa.string())

@@ -2,11 +2,14 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import click
+
+from sdstream_cli.failures import Failure, printable
 
 set_option = click.option(
     "--set",
@@ -17,6 +20,10 @@ set_option = click.option(
     help="A setting of the model, such as size=small or balanced=true.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+follow_option = click.option(
+    "--follow", is_flag=True, help="Read JSON Lines as they come, and answer each at once."
+)
 
 
 class NewFile(click.Path):
@@ -39,6 +46,14 @@ def refuse_overwrite(source: str | Path | None, *outputs: Path | None) -> None:
     for output in filter(None, outputs):
         if source and output.resolve() == Path(source).resolve():
             raise click.UsageError(f"{output} is also an input, and would be overwritten")
+
+
+def confirm(action: str, yes: bool) -> None:
+    if yes:
+        return
+    if not sys.stdin.isatty():
+        raise Failure(f"this would {action}; give --yes to do it")
+    click.confirm(printable(f"This will {action}. Go on?"), abort=True)
 
 
 def typed_label(text: str, classes: Iterable[Any] = ()) -> Any:

@@ -2,31 +2,41 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
 
 import sdstream
-from sdstream.estimator.base import Estimator
-from sdstream.inputs.batches import Coded, Floats, Table
+from sdstream.inputs.examples import Examples
 from sdstream.inputs.rows import Label
 from sdstream_cli import screens
-from sdstream_cli.files.datafile import open_file
+from sdstream_cli.files.chunks import Reading
+from sdstream_cli.files.datafile import DataFile, open_file
 from sdstream_cli.files.options import FileOptions
+
+if TYPE_CHECKING:
+    from sdstream.estimator.base import Estimator
 
 PIECES_PER_SHARD = 8  # of each file, so that a shard's rows are spread over it
 SMALLEST_PIECE = 1_000
 
 
 @dataclass(frozen=True)
-class Survey:
+class Vocabulary:
     """What the files read so far hold. A later file's columns and labels are matched to theirs."""
 
     features: tuple[str, ...] = ()
     classes: tuple[Label, ...] = ()
 
-    def __or__(self, later: "Survey") -> "Survey":
-        return Survey(
+    @classmethod
+    def of(cls, file: DataFile) -> "Vocabulary":
+        return cls(tuple(file.features.values()), tuple(file.target.counts))
+
+    def __or__(self, later: "Vocabulary") -> "Vocabulary":
+        return Vocabulary(
             tuple(dict.fromkeys(self.features + later.features)),
             tuple(dict.fromkeys(self.classes + later.classes)),
         )
@@ -34,81 +44,99 @@ class Survey:
 
 @dataclass(frozen=True)
 class Piece:
-    """Some rows of a file, with what a shard must know of that file."""
+    """Some rows of a file, still in Arrow's compact form, and how to read them."""
 
-    table: Table
-    labels: Coded[Label]
-    weights: Floats | None
-    survey: Survey
+    stream: Any  # bytes as an array, which Ray hands over without a copy
+    reading: Reading
+    vocabulary: Vocabulary
     settings: dict[str, Any]
+
+    def examples(self) -> Examples:
+        return self.reading.chunk(pa.ipc.open_stream(self.stream).read_all()).examples
 
 
 def train_here(
     paths: Sequence[str], options: FileOptions, kind: str, settings: dict[str, Any]
-) -> Estimator:
-    def pieces() -> Iterator[Piece]:
-        survey = Survey()
-        for path in paths:
-            for piece in read_pieces(options, survey, 1, path):
-                survey = piece.survey
-                yield piece
-
-    return _learn(kind, settings, pieces())
+) -> "Estimator":
+    model, known = None, Vocabulary()
+    ready = functools.partial(sdstream.warm_up, kind)
+    for path in paths:
+        with (
+            open_file(path, options, known.features, known.classes, ready) as file,
+            screens.progress("Learning", file.rows) as advance,
+        ):
+            known |= Vocabulary.of(file)
+            if model is None:
+                model = sdstream.create(kind, **file.settings() | settings)
+            for chunk in file.chunks():
+                model.learn_examples(chunk.examples)
+                advance(len(chunk))
+    assert model is not None
+    return model
 
 
 def train_on_ray(
     paths: Sequence[str], options: FileOptions, settings: dict[str, Any], n_shards: int | None
-) -> tuple[Estimator, int]:
+) -> tuple["Estimator", int]:
     """The merged model, and how many shards got rows. Needs a connection to Ray."""
     from sdstream_cluster import backfill
 
     n_shards = n_shards or backfill.count_processors()
 
-    def read(files: Sequence[str], known: Survey) -> list[list[Any]]:
-        reader = functools.partial(read_pieces, options, known, n_shards)
-        return backfill.read(files, reader, n_shards)
+    def read(files: Sequence[str], known: Vocabulary) -> list[list[Any]]:
+        return backfill.read(files, functools.partial(read_pieces, options, known, n_shards))
 
     pieces: list[Any] = []
-    known = Survey()
-    for path, own in zip(paths, read(paths, Survey()), strict=True):
-        survey = backfill.fetch(own[0]).survey
-        if pieces and known | survey != known:
+    known = Vocabulary()
+    for path, own in zip(paths, read(paths, Vocabulary()), strict=True):
+        vocabulary = backfill.fetch(own[0]).vocabulary
+        if pieces and known | vocabulary != known:
             # What looks like a new column or class may be an earlier file's, spelled another way.
             [own] = read([path], known)
-            survey = backfill.fetch(own[0]).survey
-        known |= survey
+            vocabulary = backfill.fetch(own[0]).vocabulary
+        known |= vocabulary
         pieces += own
-    files = backfill.train(pieces, n_shards, functools.partial(learn_shard, settings))
+    used = min(n_shards, len(pieces))
+    settings = backfill.fetch(pieces[0]).settings | settings
+    files = backfill.train(pieces, used, functools.partial(learn_shard, settings, used))
     shards: list[Any] = [sdstream.loads(file) for file in files]
-    return (sdstream.merge(shards) if shards[1:] else shards[0]), len(shards)
+    return (sdstream.merge(shards) if shards[1:] else shards[0]), used
 
 
-def read_pieces(options: FileOptions, known: Survey, n_shards: int, path: str) -> Iterator[Piece]:
-    with (
-        open_file(path, options, known.features, known.classes) as file,
-        screens.progress("Learning", file.rows) as advance,
-    ):
-        survey = known | Survey(tuple(file.features.values()), tuple(file.target.counts))
+def read_pieces(
+    options: FileOptions, known: Vocabulary, n_shards: int, path: str
+) -> Iterator[Piece]:
+    with open_file(path, options, known.features, known.classes) as file:
+        next(file.chunks())  # for its remarks on the columns
+        about = file.reading(), Vocabulary.of(file), file.settings()
         most = max(file.rows / (PIECES_PER_SHARD * n_shards), SMALLEST_PIECE)
-        for chunk in file.chunks():
-            step = math.ceil(len(chunk) / math.ceil(len(chunk) / most))
-            for start in range(0, len(chunk), step):
-                rows = slice(start, start + step)
-                weights = None if chunk.weights is None else chunk.weights[rows]
-                yield Piece(chunk.table[rows], chunk.labels[rows], weights, survey, file.settings())
-            advance(len(chunk))
+        for table in filter(len, file.tables()):
+            step = math.ceil(len(table) / math.ceil(len(table) / most))
+            for start in range(0, len(table), step):
+                sink = pa.BufferOutputStream()
+                with pa.ipc.new_stream(sink, table.schema) as stream:
+                    stream.write(table[start : start + step])
+                yield Piece(np.frombuffer(sink.getvalue(), np.uint8), *about)
 
 
-def _learn(kind: str, settings: dict[str, Any], pieces: Iterable[Piece]) -> Estimator:
-    model = None
-    for piece in pieces:
-        if model is None:
-            model = sdstream.create(kind, **piece.settings | settings)
-        model.learn_batch(piece.table, piece.labels, piece.weights)
-    assert model is not None  # a file without rows is refused when it is opened
-    return model
-
-
-def learn_shard(settings: dict[str, Any], shard: int, pieces: Iterator[Piece]) -> bytes:
+def learn_shard(
+    settings: dict[str, Any],
+    n_shards: int,
+    shard: int,
+    pieces: Sequence[Any],
+    fetch: Callable[[Any], Piece] = lambda piece: piece,
+) -> bytes:
+    """The pieces are dealt out in turn, so that every shard sees the whole span of time."""
     # Shards that grew the same rectangles would have less to give each other.
-    return _learn("sd", settings | {"seed": settings["seed"] + shard}, pieces).to_bytes()
+    model = sdstream.create(**settings | {"seed": settings["seed"] + shard})
+    # An entity's history needs all of its events, so each shard follows every piece. Only the first
+    # shard keeps that history, or the merged model would count each event once for every shard.
+    history = (sdstream.create(**settings) if shard else model).history
+    for number, piece in enumerate(pieces):
+        is_own = number % n_shards == shard
+        if is_own or history is not None:
+            examples = fetch(piece).examples()
+            examples = examples if history is None else history.backfill(examples)
+            if is_own:
+                model.learn_examples(examples)
+    return model.to_bytes()

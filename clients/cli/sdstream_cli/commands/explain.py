@@ -12,8 +12,8 @@ import click
 from sdstream_cli.connection import Connection, connection_options
 from sdstream_cli.failures import Failure, listed, note, printable
 from sdstream_cli.files.options import SPELLING, FileOptions, file_options
+from sdstream_cli.model_source import ModelSource, model_file_option, open_model
 from sdstream_cli.settings import NewFile, json_option, refuse_overwrite
-from sdstream_cli.subjects import Subject, model_file_option, open_subject
 
 if TYPE_CHECKING:
     from sdstream.inputs.rows import Row
@@ -55,29 +55,29 @@ def command(
     if axes and not plot:
         raise click.UsageError("--axes needs --plot")
     refuse_overwrite(model_file, plot)
-    with open_subject(connection, model_file) as subject:
-        subject.require_learning()
+    with open_model(connection, model_file) as source:
+        source.require_learning()
         if is_file:
-            _explain_rows(subject, _pick(subject, words[0], options, rows), top, as_json)
+            _explain_rows(source, _pick(source, words[0], options, rows), top, as_json)
         elif words:
-            _explain_rows(subject, {"": _typed_row(subject, words)}, top, as_json)
+            _explain_rows(source, {"": _typed_row(source, words)}, top, as_json)
         if plot or not words:
-            model = _with_rules(subject)
+            model = _with_rules(source)
             if not words:
                 _overview(model, top, as_json)
             if plot:
-                _plot(subject, model, axes, plot)
+                _plot(source, model, axes, plot)
 
 
-def _feature(subject: Subject, name: str) -> str:
+def _feature(source: ModelSource, name: str) -> str:
     """The model's spelling of a feature's name."""
-    known = {feature.casefold(): feature for feature in subject.features}
-    if name not in subject.features and name.casefold() not in known:
-        raise Failure(f"{subject.name!r} has no feature {name!r}, only {listed(subject.features)}")
-    return name if name in subject.features else known[name.casefold()]
+    known = {feature.casefold(): feature for feature in source.features}
+    if name not in source.features and name.casefold() not in known:
+        raise Failure(f"{source.name!r} has no feature {name!r}, only {listed(source.features)}")
+    return name if name in source.features else known[name.casefold()]
 
 
-def _typed_row(subject: Subject, words: tuple[str, ...]) -> Row:
+def _typed_row(source: ModelSource, words: tuple[str, ...]) -> Row:
     row: Row = {}
     for word in words:
         name, equals, value = word.partition("=")
@@ -85,21 +85,22 @@ def _typed_row(subject: Subject, words: tuple[str, ...]) -> Row:
             raise click.UsageError(f"{word!r} is not NAME=VALUE")
         if re.fullmatch(r"[\d.-]+[,/][\d,./]+", value):
             note(f"{value!r} is read as a category; type numbers as 1234.5 and dates as 2024-01-31")
-        row[_feature(subject, name)] = value
+        row[_feature(source, name)] = value
     return row
 
 
 def _pick(
-    subject: Subject, path: str, options: FileOptions, wanted: tuple[str, ...]
+    source: ModelSource, path: str, options: FileOptions, wanted: tuple[str, ...]
 ) -> dict[str, Row]:
     found: dict[str, Row] = {}
-    with subject.open_file(path, options) as data:
+    with source.open_file(path, options) as data:
         start = 1
         for chunk in data.chunks():
             names = chunk.ids or list(map(str, range(start, start + len(chunk))))
             wanted = wanted or (names[0],)
             for name in set(wanted).intersection(names) - found.keys():
-                found[name] = chunk.table.row(names.index(name))
+                batch, i = chunk.table, names.index(name)
+                found[name] = batch[i] if isinstance(batch, list) else batch.row(i)
             if found.keys() == set(wanted):
                 return {name: found[name] for name in wanted}
             start += len(chunk)
@@ -107,10 +108,10 @@ def _pick(
     raise Failure(f"{data.name} has no row {listed(set(wanted) - found.keys())} {hint}")
 
 
-def _explain_rows(subject: Subject, rows: dict[str, Row], top: int, as_json: bool) -> None:
+def _explain_rows(source: ModelSource, rows: dict[str, Row], top: int, as_json: bool) -> None:
     from sdstream_cli.screens import heading, show, show_json
 
-    explanations = {name: subject.model.explain_one(row, top) for name, row in rows.items()}
+    explanations = {name: source.model.explain_one(row, top) for name, row in rows.items()}
     parts: list[Any] = []
     for name, explanation in explanations.items():
         if as_json:
@@ -121,11 +122,11 @@ def _explain_rows(subject: Subject, rows: dict[str, Row], top: int, as_json: boo
         show(*parts)
 
 
-def _with_rules(subject: Subject) -> Any:
+def _with_rules(source: ModelSource) -> Any:
     """The model in this process, which is where plots are drawn."""
     from sdstream import loads
 
-    model = subject.model
+    model = source.model
     if hasattr(model, "export_model"):
         model = loads(model.export_model())
     if not hasattr(model, "strongest_rules"):
@@ -153,11 +154,11 @@ def _overview(model: Any, top: int, as_json: bool) -> None:
     show(*parts)
 
 
-def _plot(subject: Subject, model: Any, axes: tuple[str, str] | None, path: Path) -> None:
+def _plot(source: ModelSource, model: Any, axes: tuple[str, str] | None, path: Path) -> None:
     from sdstream.plots import plot_regions
 
     if axes:
-        names = [_feature(subject, name) for name in axes]
+        names = [_feature(source, name) for name in axes]
     else:
         shares = model.feature_importances()
         names = sorted(shares, key=shares.get, reverse=True)[:2]

@@ -1,21 +1,37 @@
 """`sdstream models`: list, make, move and restore the daemon's models."""
 
 import functools
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import click
 
 from sdstream_cli.connection import Command, Connection, daemon_options
-from sdstream_cli.failures import Failure, printable
-from sdstream_cli.files.options import OPTIONS
-from sdstream_cli.settings import NewFile, json_option, set_option
+from sdstream_cli.failures import printable
+from sdstream_cli.files.options import MODELLING, FileOptions, file_options
+from sdstream_cli.settings import NewFile, confirm, json_option, set_option, typed_label, yes_option
 
-POLICY = ("retention", "label_after", "default_label", "score")
-
-yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+# An option for each field of `sdstream.protocol.policy.Policy`, which has their defaults and rules.
+POLICY = {
+    "retention": click.option(
+        "--retention", metavar="SPAN", help="How long a row waits for its label."
+    ),
+    "label_after": click.option(
+        "--label-after", metavar="SPAN", help="Learn each row when it is this old."
+    ),
+    "default_label": click.option(
+        "--default-label", metavar="LABEL", help="Its label then, if none came."
+    ),
+    "default_label_from": click.option(
+        "--default-label-from",
+        type=click.Choice(["prediction"]),
+        help="Or take its prediction as right, where only mistakes are reported.",
+    ),
+    "score": click.option(
+        "--score/--no-score", default=None, help="Score the rows that are learned."
+    ),
+}
 
 
 class ListingGroup(click.Group):
@@ -46,34 +62,21 @@ def about_model(name: str) -> Callable[[Command], click.Command]:
 def policy_options(function: Command) -> Command:
     """Add the options for late labels, and pass those that were given as `policy`."""
 
-    @click.option("--retention", metavar="SPAN", help="How long a row waits for its label.")
-    @click.option("--label-after", metavar="SPAN", help="Learn each row when it is this old.")
-    @click.option("--default-label", metavar="LABEL", help="Its label then, if none came.")
-    @click.option("--score/--no-score", default=None, help="Score the rows that are learned.")
     @functools.wraps(function)
     def with_policy(**options: Any) -> None:
         given = {name: options.pop(name) for name in POLICY}
         function(policy={k: v for k, v in given.items() if v is not None}, **options)
 
-    return with_policy
+    decorated: Command = with_policy
+    for option in reversed(POLICY.values()):
+        decorated = option(decorated)
+    return decorated
 
 
-def _typed(policy: dict[str, Any], classes: list[Any]) -> dict[str, Any]:
-    """The default label with the type that it would have in a file."""
+def _typed(policy: dict[str, Any], classes: Iterable[Any] = ()) -> dict[str, Any]:
     if "default_label" not in policy:
         return policy
-    from sdstream_cli.files.cells import read_class
-
-    known = {str(label): label for label in classes}
-    return policy | {"default_label": read_class(policy["default_label"], known)}
-
-
-def _confirm(action: str, yes: bool) -> None:
-    if yes:
-        return
-    if not sys.stdin.isatty():
-        raise Failure(f"this would {action}; give --yes to do it")
-    click.confirm(printable(f"This will {action}. Go on?"), abort=True)
+    return policy | {"default_label": typed_label(policy["default_label"], classes)}
 
 
 @command.command("list")
@@ -95,20 +98,18 @@ def list_models(connection: Connection, as_json: bool) -> None:
 @about_model("create")
 @click.option("--kind", help="The kind of model.  [default: sd]")
 @set_option
-@OPTIONS["categorical"]
+@file_options(*MODELLING)
 @policy_options
 def create(
     connection: Connection,
     kind: str | None,
     settings: dict[str, Any],
-    categorical: tuple[str, ...],
+    options: FileOptions,
     policy: dict[str, Any],
 ) -> None:
     """Make a model with its own kind and settings."""
-    if categorical:
-        settings["categorical"] = categorical
     with connection.open() as client:
-        client.create_model(kind, settings, **_typed(policy, []))
+        client.create_model(kind, options.settings() | settings, **_typed(policy))
     click.echo(f"Created {connection.model!r}.")
 
 
@@ -116,11 +117,12 @@ def create(
 @click.option("--reset", is_flag=True, help="Return what is not given to its default.")
 @policy_options
 def configure(connection: Connection, reset: bool, policy: dict[str, Any]) -> None:
-    """Change how a model treats late labels."""
+    """Change how a model treats late labels. What is not given stays as it is."""
+    if not (policy or reset):
+        raise click.UsageError("give an option to change, or --reset")
     with connection.open() as client:
-        stats = client.stats()
-        kept = {} if reset else {name: stats[name] for name in POLICY}
-        client.configure(**kept | _typed(policy, stats["classes"]))
+        defaults = dict.fromkeys(POLICY if reset else ())
+        client.configure(**defaults | _typed(policy, client.classes()))
     click.echo(f"Configured {connection.model!r}.")
 
 
@@ -130,7 +132,7 @@ def drop(connection: Connection, yes: bool) -> None:
     """Delete a model, its snapshots and its waiting rows."""
     with connection.open() as client:
         rows = client.stats()["rows_learned"]
-        _confirm(f"delete {connection.model!r}, which has learned {rows:,} rows", yes)
+        confirm(f"delete {connection.model!r}, which has learned {rows:,} rows", yes)
         client.drop_model()
     click.echo(f"Dropped {connection.model!r}.")
 
@@ -151,7 +153,7 @@ def export(connection: Connection, file: Path) -> None:
 def import_(connection: Connection, file: Path, replace: bool, policy: dict[str, Any]) -> None:
     """Serve a saved model under a name."""
     with connection.open() as client:
-        client.import_model(file, replace, **_typed(policy, []))
+        client.import_model(file, replace, **_typed(policy))
     click.echo(f"Imported {printable(file)} as {connection.model!r}.")
 
 
@@ -200,7 +202,7 @@ def snapshots(connection: Connection, as_json: bool) -> None:
 @yes_option
 def rollback(connection: Connection, snapshot: int, yes: bool) -> None:
     """Return a model to one of its snapshots."""
-    _confirm(f"make {connection.model!r} forget all it learned after snapshot {snapshot}", yes)
+    confirm(f"make {connection.model!r} forget all it learned after snapshot {snapshot}", yes)
     with connection.open() as client:
         client.rollback(snapshot)
     click.echo(f"Rolled {connection.model!r} back to snapshot {snapshot}.")
@@ -208,6 +210,6 @@ def rollback(connection: Connection, snapshot: int, yes: bool) -> None:
 
 @about_model("release")
 def release(connection: Connection) -> None:
-    """Learn the labelled rows that are held back for earlier ones."""
+    """Learn the labelled rows that are held back, as far as that is safe."""
     with connection.open() as client:
         click.echo(f"Rows of {connection.model!r} released: {client.release():,}.")

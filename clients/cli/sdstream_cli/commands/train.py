@@ -48,7 +48,7 @@ def command(
     if files[1:] and (options.shuffle or options.order_by):
         note("rows are reordered within each file; the files are learned in the order given")
     settings = {"seed": options.seed, **settings}
-    sdstream.create(kind, **settings)  # a wrong setting is refused before any reading
+    sdstream.create(kind, **options.settings() | settings)  # a slip shows before any reading
     start = time.perf_counter()
     if address is None:
         if shards:

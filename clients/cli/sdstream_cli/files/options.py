@@ -31,11 +31,18 @@ class FileOptions:
     encoding: str | None = None
     decimal: str | None = None
     date_format: str | None = None
+    no_header: bool = False
+    header_row: int | None = None
+    sheet: str | None = None
+    against: str | None = None  # a column of another system's probabilities
+    model_entities: tuple[str, ...] = ()  # these two are settings of a model that exists
+    model_time: str | None = None
+    keep_unlabelled: bool = False
     features: bool = True  # whether the other columns are read
 
     def roles(self) -> list[str]:
         """The columns that are named for a purpose."""
-        named = (self.target, self.id, self.weight, self.time, self.order_by)
+        named = (self.target, self.id, self.weight, self.time, self.order_by, self.against)
         return [name for name in named if name]
 
     def settings(self, spell: Callable[[str], str] = str) -> dict[str, Any]:
@@ -93,8 +100,15 @@ OPTIONS = {
     ),
     "decimal": click.option("--decimal", type=click.Choice(".,"), help="The decimal mark."),
     "date_format": click.option("--date-format", metavar="FORMAT", help="Such as %d/%m/%Y."),
+    "no_header": click.option(
+        "--no-header", is_flag=True, help="The columns have no names: call them 1, 2, … or last."
+    ),
+    "header_row": click.option(
+        "--header-row", type=click.IntRange(1), metavar="N", help="The line that names the columns."
+    ),
+    "sheet": click.option("--sheet", metavar="NAME", help="The sheet of a workbook."),
 }
-SPELLING = ("encoding", "decimal", "date_format")
+SPELLING = ("encoding", "decimal", "date_format", "no_header", "header_row", "sheet")
 MODELLING = ("categorical", "entities", "time", "label_delay")  # settings of a new model
 LEARNING = ("target", "weight", "ignore", *MODELLING, "order_by", "shuffle", "seed", *SPELLING)
 PREDICTING = ("id", "ignore", *MODELLING, "order_by", *SPELLING)
@@ -110,6 +124,8 @@ def file_options(*names: str) -> Callable[[Command], Command]:
             options = FileOptions(**own)
             if options.shuffle and (options.order_by or options.time):
                 raise click.UsageError("--shuffle cannot be combined with --order-by or --time")
+            if options.no_header and options.header_row:
+                raise click.UsageError("give --no-header or --header-row, not both")
             command(options=options, **given)
 
         decorated: Command = with_options

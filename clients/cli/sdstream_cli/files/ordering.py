@@ -7,6 +7,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from sdstream_cli.files.cells import widened
+from sdstream_cli.files.formats.base import chunk_rows
+
 BUCKET_ROWS = 2**16
 MAX_BUCKETS = 256
 RANK = "\0rank"
@@ -45,4 +48,33 @@ def spooled(path: Path) -> Iterator[pa.Table]:
 
 
 def joined(tables: list[pa.Table]) -> pa.Table:
+    """One table. A column whose type differs between them gets one that holds all its values."""
+    types: dict[str, set[pa.DataType]] = {}
+    for table in tables:
+        for field in table.schema:
+            types.setdefault(field.name, set()).add(field.type)
+    for name in (name for name, own in types.items() if len(own) > 1):
+        tables = [
+            t.set_column(t.column_names.index(name), name, widened(t[name], types[name]))
+            if name in t.column_names
+            else t
+            for t in tables
+        ]
     return pa.concat_tables(tables, promote_options="default")
+
+
+def regrouped(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """The same rows in contiguous tables, large enough that Python's work per column is small."""
+    held: list[pa.Table] = []
+    for table in tables:
+        size = chunk_rows(table.num_columns)
+        for start in range(0, len(table), size):
+            if held and held[0].schema != table.schema:
+                yield joined(held).combine_chunks()
+                held = []
+            held.append(table[start : start + size])
+            if 2 * sum(map(len, held)) >= size:
+                yield joined(held).combine_chunks()
+                held = []
+    if held:
+        yield joined(held).combine_chunks()

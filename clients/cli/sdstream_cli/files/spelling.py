@@ -16,13 +16,15 @@ import pyarrow.compute as pc
 
 from sdstream.errors import InputError
 from sdstream.inputs.rows import MISSING_TEXTS
+from sdstream.inputs.units import CURRENCY, UNIT
 
 GAPS = " \u00a0\u202f'"
-NUMBER = {
-    ",": rf"^[+-]?(\d+|[1-9]\d?\d?([.{GAPS}]\d\d\d)+)(,\d+([eE][+-]?\d+)?)?$",
-    ".": rf"^[+-]?(\d+|[1-9]\d?\d?([,{GAPS}]\d\d\d)+)(\.\d+([eE][+-]?\d+)?)?$",
-}
 THOUSANDS = {",": f"[.{GAPS}]", ".": f"[,{GAPS}]"}
+NUMBER = {
+    mark: rf"^[+-]?(({CURRENCY}) ?[+-]?)?(\d+|[1-9]\d?\d?({THOUSANDS[mark]}\d\d\d)+)"
+    rf"([{mark}]\d+([eE][+-]?\d+)?)?([{GAPS}]?({UNIT}))?$"
+    for mark in ",."
+}
 DAYS = ("%d/%m/", "%m/%d/", "%d.%m.", "%d-%m-", "%m-%d-", "%d %b ", "%d-%b-", "%b %d, ")
 TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 # With points, a short year looks too much like a version number.
@@ -41,7 +43,7 @@ class Spelling:
     def standard(self, texts: pa.Array) -> pa.Array:
         texts = pc.utf8_trim_whitespace(texts)
         if self.decimal:
-            bare = pc.replace_substring_regex(texts, THOUSANDS[self.decimal], "")
+            bare = pc.replace_substring_regex(texts, rf"(\d){THOUSANDS[self.decimal]}(\d)", r"\1\2")
             is_number = pc.match_substring_regex(texts, NUMBER[self.decimal])
             texts = pc.if_else(is_number, pc.replace_substring(bare, ",", "."), texts)
         if self.date_format:
@@ -49,7 +51,7 @@ class Spelling:
         return texts
 
 
-class Survey:
+class SpellingSurvey:
     """Gathers what each text column shows of its spelling."""
 
     def __init__(self, decimal: str | None, date_format: str | None) -> None:
@@ -60,24 +62,28 @@ class Survey:
         self._formats: dict[str, Counter[str]] = {}  # the values that each date format reads
         self._firsts: dict[str, Example] = {}
 
-    def see(self, name: str, texts: pa.Array, first_row: int) -> None:
-        raw = texts.buffers()[2]
-        raw = raw.to_pybytes() if raw else b""
+    def see(self, name: str, texts: pa.Array, raw: bytes, first_row: int) -> None:
+        """`raw` is the bytes of all the texts."""
         marks = self._marks[name]
         if b"," in raw:
             self._with_commas.add(name)
         if b"," in raw or (b"." in raw and "." not in marks):
             self._see_marks(name, pc.utf8_trim_whitespace(texts), first_row)
         if name not in self._firsts:
-            bare = pc.utf8_lower(pc.utf8_trim_whitespace(texts)).fill_null("")
-            present = pc.invert(pc.is_in(bare, pa.array(MISSING_TEXTS)))
-            if not (first := _first(present, texts, first_row)):
+            head = texts[:1] if raw and _is_present(texts[:1])[0].as_py() else texts
+            if not (first := _first(_is_present(head), texts, first_row)):
                 return
             self._firsts[name] = first
             self._formats[name] = Counter(dict.fromkeys(self._formats_of(first[1]), 0))
         for pattern in self._formats[name]:
             dates = _dates(pc.utf8_trim_whitespace(texts), pattern)
             self._formats[name][pattern] += len(dates) - dates.null_count
+
+    def is_settled(self, name: str, has_points: bool) -> bool:
+        """Whether plainly written numbers in this column are sure to need no respelling."""
+        if self._formats.get(name):
+            return False
+        return not has_points or (self._decimal != "," and "." in self._marks[name])
 
     def conclude(self, place: Callable[[int], str]) -> dict[str, Spelling]:
         if self._date_format and not any(self._formats.values()):
@@ -96,6 +102,7 @@ class Survey:
             if example := _first(only, texts, first_row):
                 self._marks[name].setdefault(mark, example)
         both = pc.and_(pc.and_(fits[","], fits["."]), pc.match_substring(texts, ","))
+        both = pc.and_not(both, pc.match_substring_regex(texts, "^[+-]?[$€£¥₹]"))  # $1,200 is plain
         if example := _first(both, texts, first_row):
             self._doubts.setdefault(name, example)
 
@@ -145,6 +152,11 @@ class Survey:
     def _best_formats(self, name: str) -> list[str]:
         counts = self._formats[name]
         return [pattern for pattern, n in counts.items() if n == max(counts.values())]
+
+
+def _is_present(texts: pa.Array) -> pa.Array:
+    bare = pc.utf8_lower(pc.utf8_trim_whitespace(texts)).fill_null("")
+    return pc.invert(pc.is_in(bare, pa.array(MISSING_TEXTS)))
 
 
 def _dates(texts: pa.Array, pattern: str) -> pa.Array:

@@ -15,6 +15,8 @@ import pyarrow as pa
 from sdstream.errors import InputError
 
 ARROW_CODECS = {rb"\x1f\x8b": "gzip", rb"BZh\d1AY": "bz2", rb"\x28\xb5\x2f\xfd": "zstd"}
+OLD_EXCEL = b"\xd0\xcf\x11\xe0"
+WORKBOOK_PARTS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
 
 
 class Storage:
@@ -31,10 +33,11 @@ class Storage:
         if self._starts_with(b"\xfd7zXZ"):
             with lzma.open(self.path) as stream:
                 self._copy(stream, "unpacked")
-        elif self._starts_with(b"PK\x03\x04"):
+        if self._starts_with(b"PK\x03\x04") and not self._is_workbook():
             self._unzip()
+        self.is_workbook = self._is_workbook()
         self.is_parquet = self._starts_with(rb"PAR1[^\s!-~]")  # not a column called PAR1
-        if encoding and not self.is_parquet:
+        if encoding and not (self.is_parquet or self.is_workbook):
             with pa.transcoding_input_stream(self.open(), encoding, "utf-8") as stream:
                 self._copy(stream, "decoded")
 
@@ -50,6 +53,12 @@ class Storage:
         with self.path.open("rb") as file:
             return bool(re.match(magic, file.read(8)))
 
+    def _is_workbook(self) -> bool:
+        if not self._starts_with(b"PK\x03\x04"):
+            return self._starts_with(OLD_EXCEL)
+        with zipfile.ZipFile(self.path) as archive:
+            return not WORKBOOK_PARTS.isdisjoint(archive.namelist())
+
     def _copy(self, stream: BinaryIO | Any, name: str) -> None:
         with (self.scratch / name).open("wb") as copy:
             shutil.copyfileobj(stream, copy)
@@ -59,9 +68,9 @@ class Storage:
         with zipfile.ZipFile(self.path) as archive:
             names = [n for n in archive.namelist() if not n.endswith("/") and "__MACOSX" not in n]
             if len(names) != 1:
-                raise InputError("is a workbook or an archive of many files; save one table as CSV")
+                raise InputError(f"is an archive of {len(names)} files; unpack it, and name one")
             try:
                 with archive.open(names[0]) as stream:
-                    self._copy(stream, "unpacked")
+                    self._copy(stream, "unzipped")
             except (RuntimeError, zlib.error) as error:  # a password, another method, or damage
                 raise InputError(f"cannot be unpacked: {error}") from error

@@ -21,14 +21,14 @@ AMOUNT = re.compile(r"[$€£]?-?(0|[1-9][\d.,]*|0[.,]\d+) ?[%$€£]?")  # also
 
 
 class Target:
-    def __init__(self, name: str, known: Iterable[Label], place: Callable[[int], str]) -> None:
-        self._name, self._place = name, place
+    def __init__(self, name: str, known: Iterable[Label]) -> None:
+        self._name = name
         self._known = {str(label): label for label in known}
         self.counts: Counter[Label] = Counter()
         self._runs = 0
         self._last: Label | None = None
 
-    def read(self, column: pa.Array, first_row: int = 0) -> Coded[Label]:
+    def read(self, column: pa.Array, place: Callable[[int], str] = str) -> Coded[Label]:
         """The labels, with a code of -1 for a row that has none."""
         cells = distinct_values(column)
         index: dict[Label, int] = {}
@@ -37,9 +37,9 @@ class Target:
             try:
                 label = read_class(cell, self._known)
             except InputError as error:
-                place = self._place(first_row + int((cells.codes == code).argmax()))
+                row = int((cells.codes == code).argmax())
                 raise InputError(
-                    f"{place}: column {self._name!r} is not a class ({error}); "
+                    f"{place(row)}: column {self._name!r} is not a class ({error}); "
                     "sdstream classifies, so cut a continuous target into ranges first"
                 ) from error
             if label is not None:
