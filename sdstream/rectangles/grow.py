@@ -41,16 +41,14 @@ def make_sketch(sample_size: int, width: int) -> Sketch:
 
 
 @tight
-def grow(
-    sketch: Sketch, sample: Sample, bins: Bins, anchor: int, depth: int, least: int, rng: U64
-) -> None:
-    """Shrink for up to `depth` steps, keeping at least `least` of the sample's rows inside."""
+def grow(sketch: Sketch, sample: Sample, bins: Bins, anchor: int, least: int, rng: U64) -> None:
+    """Shrink until only the anchor's class is left, keeping at least `least` rows inside."""
     inside, targets, n_words = sketch.inside, sketch.targets, sample.table.shape[1]
     for w in range(n_words):
         inside[w], targets[w] = sample.members[-1, w], sample.members[sample.classes[anchor], w]
     sketch.n_features = 0
 
-    for _ in range(depth):
+    for _ in range(MOST_TESTS):
         n_others, counts = 0, zeros(np.uint64, 8)
         for w in range(n_words):
             n_others = list_bits(inside[w] & ~targets[w], 64 * w, sketch.others, n_others)
@@ -82,12 +80,12 @@ def _draw_tests(
     """Random tests that each part the anchor from a row of another class. Returns how many."""
     tests, n, subsets = sketch.tests, 0, 0
     for _ in range(sketch.tries):
-        luck = bits(rng)
-        other = sketch.others[np.uint64(part(luck, 0, n_others))]
-        f = differing_feature(sketch, rows, anchor, other, luck)
+        word = bits(rng)
+        other = sketch.others[np.uint64(part(word, 0, n_others))]
+        f = differing_feature(sketch, rows, anchor, other, word)
         if f >= 0:
             mine, theirs = rows[anchor, np.uint64(f)], rows[other, np.uint64(f)]
-            low, high = propose(mine, theirs, bins.numbers[np.uint64(f)], luck)
+            low, high = propose(mine, theirs, bins.numbers[np.uint64(f)], word)
             tests[n, 0], tests[n, 1], tests[n, 2], tests[n, 3] = f, low, high, theirs
             subsets += low > high
             n += low <= high or subsets == 1  # a subset of categories is slow to count
@@ -119,26 +117,26 @@ def _best_test(
 
 
 @inline
-def differing_feature(sketch: Sketch, rows: U8x2, i: int, j: int, luck: np.uint64) -> int:
+def differing_feature(sketch: Sketch, rows: U8x2, i: int, j: int, word: np.uint64) -> int:
     """A random feature on which two rows fall in different bins, or -1 if there is none."""
     width, n = rows.shape[1], 0
     for f in range(0, width, 64):
         same = equal(load(rows, i * width + f, 64), load(rows, j * width + f, 64))
         n = list_bits(~same & low_bits(width - f), f, sketch.differing, n)
-    return int(np.int64(sketch.differing[np.uint64(part(luck, 1, n))])) if n else -1
+    return int(np.int64(sketch.differing[np.uint64(part(word, 1, n))])) if n else -1
 
 
 @inline
-def propose(mine: int, theirs: int, n_numbers: int, luck: np.uint64) -> tuple[int, int]:
+def propose(mine: int, theirs: int, n_numbers: int, word: np.uint64) -> tuple[int, int]:
     """A range of bins that holds just one of the two. An empty one asks for `_count_likely`."""
     low, high = min(mine, theirs), max(mine, theirs)
     if high <= n_numbers:
         if low == MISSING:
             return MISSING, MISSING
-        return part(luck, 2, 2), low + part(luck, 3, high - low)
+        return part(word, 2, 2), low + part(word, 3, high - low)
     if low <= n_numbers:
         return (MISSING, MISSING) if low == MISSING else (1, n_numbers)
-    choice = part(luck, 2, 3)
+    choice = part(word, 2, 3)
     return (mine, mine) if choice == 0 else (theirs, theirs) if choice == 1 else (1, 0)
 
 

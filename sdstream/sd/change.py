@@ -15,6 +15,14 @@ RISE, FALL = range(2)
 LAG = 200  # rows, after which a burst is over
 MEMORY = 8_192  # rows, over which the stream's habits are averaged
 CHANCE_BURSTINESS = 0.05  # rows in random order stay below this
+PRIOR_ROWS = 256  # that the habits' starting values count for
+USUAL_ROWS = 1_000  # over which the usual miss is averaged
+RISE_SLACK, FALL_SLACK = 0.05, 0.1  # from the usual miss, within which a row is no surprise
+LEARNING_ROWS = 4_096  # of a new concept, during which its misses fall anyway
+LEAST_THRESHOLD, PER_LEVEL = 6, 14
+CAUTION = 100  # per unit of burstiness beyond chance, by which thresholds are multiplied
+SETTLING_ROWS = 32_768  # in random order, after which volatility has halved
+LEAST_VOLATILITY = 0.2
 
 
 class Watch(State):
@@ -36,19 +44,20 @@ def make_watch() -> Watch:
 def has_changed(watch: Watch, ring: Ring) -> bool:
     """Take in the miss of the ring's last row. On a change, `began` moves."""
     rows, age = ring.rows, ring.rows - watch.began
-    miss, share = ring.misses[slot_of(ring, rows - 1)], 1 / min(rows + 256, MEMORY)
+    miss, share = ring.misses[slot_of(ring, rows - 1)], 1 / min(rows + PRIOR_ROWS, MEMORY)
     if rows > LAG:
         near = abs(miss - ring.misses[slot_of(ring, rows - 2)])
         far = abs(miss - ring.misses[slot_of(ring, rows - LAG)])
         watch.burstiness += ((near < far) - (near > far) - watch.burstiness) * share
-    caution = 1 + 100 * max(watch.burstiness - CHANCE_BURSTINESS, 0)
-    watch.usual_miss += (miss - watch.usual_miss) / min(age, 1_000)
+    caution = 1 + CAUTION * max(watch.burstiness - CHANCE_BURSTINESS, 0)
+    watch.usual_miss += (miss - watch.usual_miss) / min(age, USUAL_ROWS)
     for side in range(2):
-        excess = miss - watch.usual_miss - 0.05 if side == RISE else watch.usual_miss - miss - 0.1
+        gap = miss - watch.usual_miss
+        excess = gap - RISE_SLACK if side == RISE else -gap - FALL_SLACK
         surprise = max(0.0, watch.surprise[side] + excess)
-        if surprise == 0 or (side == FALL and age < 4_096):  # a new concept's misses fall anyway
+        if surprise == 0 or (side == FALL and age < LEARNING_ROWS):
             surprise, watch.calm[side] = 0.0, rows
-            watch.threshold[side] = (6 + 14 * watch.level[side]) * caution
+            watch.threshold[side] = (LEAST_THRESHOLD + PER_LEVEL * watch.level[side]) * caution
         watch.surprise[side] = surprise
         watch.level[side] += (surprise - watch.level[side]) * share
         if surprise > watch.threshold[side] and watch.calm[side] > watch.began:
@@ -60,8 +69,8 @@ def has_changed(watch: Watch, ring: Ring) -> bool:
 
 
 @inline
-def unrest(watch: Watch, rows: int) -> float:
-    """1 on a new or bursty stream, falling to 0.2 the longer its rows come in random order."""
+def volatility(watch: Watch, rows: int) -> float:
+    """1 on a new or bursty stream, falling the longer its rows come in random order."""
     if watch.burstiness > CHANCE_BURSTINESS:
         return 1.0
-    return max(32_768 / (32_768 + rows - watch.began), 0.2)
+    return max(SETTLING_ROWS / (SETTLING_ROWS + rows - watch.began), LEAST_VOLATILITY)

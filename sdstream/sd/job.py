@@ -4,6 +4,8 @@ Either may run on another thread. Each reads only rows that had arrived when the
 and nothing that the other writes, so the result does not depend on when or where they run.
 """
 
+from typing import Any
+
 import numpy as np
 
 from sdstream.native.floats import LANES, softmax
@@ -11,7 +13,7 @@ from sdstream.native.jit import inline, kernel, tight
 from sdstream.native.rng import below, bits, uniform
 from sdstream.native.state import F32, I64, U16, U64, F32x2, Float, State, U64x3, opened
 from sdstream.native.threads import exchange
-from sdstream.native.vectors import load, store, where_less
+from sdstream.native.vectors import load, maximum, store, where_less
 from sdstream.rectangles.bins import Bins
 from sdstream.rectangles.grow import Sketch, grow, place
 from sdstream.rectangles.handover import DONE, POSTED, RUNNING, is_posted_soon, wait
@@ -22,6 +24,21 @@ from sdstream.rectangles.tallies import add_to_cover, sum_cover
 
 NEGLIGIBLE = 0.005  # an error that is not worth correcting
 RECENT_ROWS = 1_024  # over which a new rectangle's classes are counted
+YOUNG_ROWS = 512  # of a concept, after which the extra work on it has halved
+
+# A remembered row's chance to be drawn is the first number plus the second times its miss.
+SAMPLE_CHANCE, SAMPLE_DRAWS = (0.05, 1.5), 9
+REHEARSAL_CHANCE, REHEARSAL_DRAWS = (0.2, 2.0), 4
+ANCHOR_DRAWS = 6
+# On a new or bursty stream, these shares of the draws are of the latest rows.
+SAMPLE_RECENCY, REHEARSAL_RECENCY, LATEST_ROWS = 0.5, 0.2, 256
+
+FEW_ROWS = 200  # in a sample, up to which a rectangle may hold its anchor alone
+EVICTION_DRAWS = 8
+
+RATE = 0.15  # AdaGrad's, of the settled votes
+FIRST_ERRORS = 0.8
+LEAST_CURVATURE, LEAST_SETTLED_CURVATURE = 0.1, 0.02
 
 
 class Job(State):
@@ -36,13 +53,14 @@ class Job(State):
     start: int  # the round's rows
     end: int
     oldest: int
-    unrest: float  # see `change.unrest`
+    volatility: float  # see `change.volatility`
     began: int  # the first row of the present concept
     n_classes: int
     capacity: int  # the classes that tables have room for
     growth: float  # these three are explained in `Size`
     rehearsals: int
-    haste: int
+    early_growth: int
+    penalty: float  # on the settled votes' squares, as in ridge regression
     # What lasts from job to job
     rng: U64
     rehearsal_rng: U64
@@ -101,37 +119,40 @@ def work(address: int, leave: I64, patience: int) -> None:
 @inline
 def _youth(job: Job) -> float:
     """From 1 toward 0 as a concept ages. Work pays best early, and costs little then."""
-    return 512 / (512 + job.end - job.began)
+    return YOUNG_ROWS / (YOUNG_ROWS + job.end - job.began)
 
 
 @inline
-def _draw_row(job: Job, luck: np.uint64, n_last: int, odds: float) -> int:
-    """With the given odds one of the last rows, and else any. It uses the top 48 bits of `luck`."""
-    held, coin = job.end - job.oldest, np.int64(luck >> np.uint64(16)) & 0xFFFF
+def _draw_row(job: Job, word: np.uint64, n_last: int, odds: float) -> int:
+    """With the given odds one of the last rows, and else any. It uses 48 of the random bits."""
+    held, coin = job.end - job.oldest, np.int64(word >> np.uint64(16)) & 0xFFFF
     span = held - (coin < odds * 0x10000) * max(held - n_last, 0)
-    return int(job.end - 1 - (np.int64(luck >> np.uint64(32)) * span >> 32))
+    return int(job.end - 1 - (np.int64(word >> np.uint64(32)) * span >> 32))
+
+
+@inline
+def _is_taken(word: np.uint64, chance: float) -> bool:
+    """It uses the bits that `_draw_row` leaves."""
+    return bool(np.int64(word) & 0xFFFF < chance * 0x10000)
 
 
 @tight
 def _draw_sample(job: Job) -> None:
     """Rows that the model got wrong are the likeliest to be drawn."""
     ring, sample, size = job.ring, job.sample, len(job.sample.classes)
-    held = job.end - job.oldest
-    for word in range(size // 64):
-        n = min(max(held - 64 * word, 0), 64)
-        for i in range(64 * word, 64 * word + n):
+    held, (least, per_miss) = job.end - job.oldest, SAMPLE_CHANCE
+    for block in range(size // 64):
+        n = min(max(held - 64 * block, 0), 64)
+        for i in range(64 * block, 64 * block + n):
             row = job.oldest + i
-            for _ in range(9 if held > size else 0):
-                luck = bits(job.rng)
-                row = _draw_row(job, luck, RECENT_ROWS, 0.5 * job.unrest)
+            for _ in range(SAMPLE_DRAWS if held > size else 0):
+                word = bits(job.rng)
+                row = _draw_row(job, word, RECENT_ROWS, SAMPLE_RECENCY * job.volatility)
                 slot = slot_of(ring, row)
-                if (
-                    np.int64(luck) & 0xFFFF
-                    < (2 * ring.misses[slot] + 0.1) * ring.weights[slot] * 0x10000
-                ):
+                if _is_taken(word, (least + per_miss * ring.misses[slot]) * ring.weights[slot]):
                     break
             put_row(sample, i, ring, row)
-        index_word(sample, job.bins, word, n)
+        index_word(sample, job.bins, block, n)
 
 
 @tight
@@ -154,18 +175,17 @@ def _grow_many(job: Job) -> None:
     clear(new)
     for w in range(len(job.fresh)):
         job.fresh[w] = 0
-    pace = job.growth * (job.unrest + job.haste * _youth(job))
+    pace = job.growth * (job.volatility + job.early_growth * _youth(job))
     job.n_new = 0
     for _ in range(min(int(pace * (job.end - job.start)) + 1, len(job.new_slots))):
         anchor = 0
-        for _ in range(6):
+        for _ in range(ANCHOR_DRAWS):
             anchor = below(rng, n_rows)
             if uniform(rng) < sample.misses[anchor]:
                 break
         else:
             continue  # the model misses little, so it needs few new rectangles
-        depth = 8 + below(rng, 7)
-        grow(sketch, sample, job.bins, anchor, depth, 2 if n_rows > 200 else 1, rng)
+        grow(sketch, sample, job.bins, anchor, 2 if n_rows > FEW_ROWS else 1, rng)
         slot = _free_slot(job) if sketch.n_features else 0
         if slot == 0:
             continue
@@ -191,10 +211,10 @@ def _free_slot(job: Job) -> int:
         job.n_live += 1
         return job.n_live - 1
     least, chosen = np.inf, 0
-    for _ in range(8):
+    for _ in range(EVICTION_DRAWS):
         slot = 1 + below(job.rng, job.n_live - 1)
         age = job.end - job.born[slot]
-        worth = job.strengths[slot] / np.sqrt(age + 1) + (1e9 if age < RECENT_ROWS else 0.0)
+        worth = job.strengths[slot] / np.sqrt(age + 1) + 1e9 * (age < RECENT_ROWS)  # not yet tried
         if age > 0 and worth < least:
             least, chosen = worth, slot
     return chosen
@@ -202,8 +222,8 @@ def _free_slot(job: Job) -> int:
 
 @inline
 def set_rate(job: Job, slot: int) -> None:
-    job.rates[slot] = np.float32(0.2) * np.sqrt(
-        np.float32(job.unrest) / (job.errors[slot] + np.float32(0.8))
+    job.rates[slot] = np.float32(RATE) * np.sqrt(
+        np.float32(job.volatility) / (job.errors[slot] + np.float32(FIRST_ERRORS))
     )
     job.settled[slot, job.capacity] = job.rates[slot]
     job.settled[slot, job.capacity + 1] = 0
@@ -211,40 +231,74 @@ def set_rate(job: Job, slot: int) -> None:
 
 @tight
 def _rehearse(job: Job) -> None:
-    ring, cover, n, sums, step = job.ring, job.cover, job.n_classes, job.sums, job.step
-    index, rng = job.indexes[job.live], job.rehearsal_rng
+    """Stochastic gradient descent on the remembered rows' log loss, plus the penalty.
+
+    A row that was easy is seldom taken, and then counts for the times that it was passed over.
+    """
+    ring, rng, (least, per_miss) = job.ring, job.rehearsal_rng, REHEARSAL_CHANCE
     # A new concept has much to learn, and a still one can use the time that growth leaves.
-    turns = 1 + int(job.rehearsals * (1 + 3 * _youth(job) + 1.5 * (1 - job.unrest)))
+    turns = int(job.rehearsals * (1 + 3 * _youth(job) + 1.5 * (1 - job.volatility)))
+    n_drawn = 0
     for new_row in range(max(job.start, job.oldest), job.end):
-        for turn in range(turns):
-            slot = slot_of(
-                ring, _draw_row(job, bits(rng), 256, 0.2 * job.unrest) if turn else new_row
-            )
-            find_cover(job.bins, index, ring.bins, int(np.int64(slot)), cover)
-            sum_cover(job.settled, cover, sums)
-            softmax(sums, 0, n, step)
-            weight = ring.weights[slot]
-            error = correction(
-                step, n, ring.classes[slot], weight, np.float32(1), sums[job.capacity]
-            )
-            if error > NEGLIGIBLE:
-                step[job.capacity], step[job.capacity + 1] = 0, weight * error * error
-                add_to_cover(job.settled, cover, job.rates, step)
-    # Rates stay fixed during a job, which keeps square roots out of the loop over a cover.
-    for r in range(job.n_installed):
-        job.errors[r] += job.settled[r, job.capacity + 1] / job.rates[r]
-        set_rate(job, r)
+        n_drawn += 1
+        _train(job, slot_of(ring, new_row), 1.0)
+        for _ in range(turns):
+            for _ in range(REHEARSAL_DRAWS):
+                word, n_drawn = bits(rng), n_drawn + 1
+                row = _draw_row(job, word, LATEST_ROWS, REHEARSAL_RECENCY * job.volatility)
+                chance = min(least + per_miss * ring.misses[slot_of(ring, row)], 1.0)
+                if _is_taken(word, chance):
+                    _train(job, slot_of(ring, row), 1 / chance)
+                    break
+    _shrink(job, job.penalty * n_drawn / max(job.end - job.oldest, 1))
 
 
 @tight
-def correction(p: F32, n: int, y: int, weight: Float, rate: Float, mass: Float) -> float:
+def _train(job: Job, slot: np.uint64, times: float) -> None:
+    ring, cover, sums, step, n = job.ring, job.cover, job.sums, job.step, job.n_classes
+    find_cover(job.bins, job.indexes[job.live], ring.bins, int(np.int64(slot)), cover)
+    sum_cover(job.settled, cover, sums)
+    softmax(sums, 0, n, step)
+    y, weight, mass = ring.classes[slot], np.float32(ring.weights[slot] * times), sums[job.capacity]
+    error = correction(step, n, y, weight, np.float32(1), mass, LEAST_SETTLED_CURVATURE)
+    if error * weight > NEGLIGIBLE:
+        step[job.capacity], step[job.capacity + 1] = 0, weight * error * error
+        add_to_cover(job.settled, cover, job.rates, step)
+
+
+@inline
+def _shrink(job: Job, penalty: float) -> None:
+    """Apply the job's share of the penalty, which spares the whole space, and renew the rates.
+
+    Rates stay fixed during a job, which keeps square roots out of the loop over a cover.
+    """
+    settled, n = job.settled, job.n_classes
+    for slot in range(job.n_installed):
+        rate = job.rates[slot]
+        job.errors[slot] += settled[slot, job.capacity + 1] / rate
+        kept = np.float32(1) / (np.float32(1) + rate * np.float32(penalty * (slot > 0)))
+        for here in range(slot * settled.shape[1], slot * settled.shape[1] + n, 4):
+            store(settled, here, flushed(load(settled, here, 4) * kept))
+        set_rate(job, slot)
+
+
+@inline
+def flushed(vector: Any) -> Any:
+    """What would become a subnormal number, which is slow, becomes zero."""
+    return where_less(maximum(vector, 0.0 - vector), 1e-25, 0.0, vector)
+
+
+@tight
+def correction(
+    p: F32, n: int, y: int, weight: Float, rate: Float, mass: Float, least: float = LEAST_CURVATURE
+) -> float:
     """Turn the probabilities `p` into a step toward class y, and return their error on it.
 
     The step is observed minus expected counts, damped so that a total `mass` of gains moving at
-    this rate does not overshoot.
+    this rate does not overshoot where the loss curves by at `least` so much.
     """
     error = np.float32(1) - p[y]
-    curve = max(error * (np.float32(1) - error), np.float32(0.1))
+    curve = max(error * (np.float32(1) - error), np.float32(least))
     scale = rate * weight / (np.float32(1) + rate * mass * weight * curve)
     for c in range(0, n, LANES):
         part = load(p, c, LANES)

@@ -53,12 +53,12 @@ def make_learner(size: Size, rng: U64) -> Learner:
     """A learner with no columns or classes, whose one rectangle is the whole space."""
     bins, ring = blank_bins(0), Ring(bins=binned_rows(0, 0))
     index = make_index(bins, np.zeros((0, 0), np.uint64), BLOCK, 1)
-    job = Job(ring=ring, indexes=index[None], n_live=1, n_installed=1, unrest=1.0)
+    job = Job(ring=ring, indexes=index[None], n_live=1, n_installed=1, volatility=1.0)
     # Each has a cache line of its own, since two threads write them.
     job.status, job.rehearsal_status = aligned((2, 8), np.int64)[:, :1]
     job.rng, job.rehearsal_rng = aligned((2, 8), np.uint64)[:, :1]
     job.rng[:], job.rehearsal_rng[:] = rng, ~rng
-    job.growth, job.rehearsals, job.haste = size.growth, size.rehearsals, size.haste
+    job.growth, job.rehearsals, job.early_growth = size.growth, size.rehearsals, size.early_growth
     core = Core(bins=bins, ring=ring, job=job, watch=make_watch(), pairs=np.zeros((0, 3), np.int32))
     votes = {vote: vote() for vote in VOTES}
     core.votes = _addresses(core, list(votes.values()))
@@ -104,7 +104,7 @@ def lay_out(model: Learner, size: Size, features: Features, kept: I32, n_classes
         longest = size.recut // (4 if core.watch.burstiness > CHANCE_BURSTINESS else 1)
         model.next_recut = ring.rows + min(max(2 * ring.rows, 1), longest)
     kept = _choose_columns(model, features, kept)
-    most_grown = int((1 + size.haste) * size.growth * model.next_recut) + model.next_recut
+    most_grown = int((1 + size.early_growth) * size.growth * model.next_recut) + model.next_recut
     n_slots = max(min(size.rectangles, padded(most_grown, BLOCK)), len(job.born))
     new = recut(
         ring,

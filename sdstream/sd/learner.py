@@ -11,7 +11,7 @@ from sdstream.rectangles.handover import DONE, IDLE, POSTED
 from sdstream.rectangles.ring import Ring, slot_of
 from sdstream.sd.answers import Learner, Rows, answer, read, read_row, take_row, write_answer
 from sdstream.sd.ballot import VOTES, learn_votes
-from sdstream.sd.change import has_changed, unrest
+from sdstream.sd.change import has_changed, volatility
 from sdstream.sd.core import NO_CLASS, Reading
 from sdstream.sd.job import finish, set_rate
 from sdstream.sd.mix import MOST_RECENT, calibrate, is_late, tune, tune_on_served
@@ -229,7 +229,12 @@ def _post(model: Learner) -> None:
     # The next round's rows will overwrite the oldest while the job runs.
     ring.oldest = max(ring.oldest, model.round_end - len(ring.classes))
     job.start, job.end = max(job.end - model.n_refreshed, 0), ring.rows
-    job.oldest, job.unrest, model.n_refreshed = ring.oldest, unrest(model.core.watch, ring.rows), 0
+    job.oldest, job.volatility, model.n_refreshed = (
+        ring.oldest,
+        volatility(model.core.watch, ring.rows),
+        0,
+    )
+    job.penalty = model.rectangles.penalty
     exchange(job.rehearsal_status, IDLE, POSTED)
     exchange(job.status, IDLE, POSTED)
 

@@ -34,7 +34,7 @@ _FIELDS = {
     "learner": "round_end faded next_recut n_recuts n_corrections n_refreshed",
     "core": "centres scales",
     "job": "status indexes live start end oldest began rng rates errors born n_live "
-    "unrest rehearsal_status rehearsal_rng strengths n_installed n_grown",
+    "volatility rehearsal_status rehearsal_rng strengths n_installed n_grown",
     "watch": "usual_miss burstiness surprise level threshold calm began",
     "runs": "total previous label surprise length due",
 }
@@ -127,7 +127,7 @@ def restore(
         len(ring.classes) >= min(max(model.next_recut, model.round_end), SHORTEST_RING),
         "the ring's length",
     )
-    expect(min(job.rates.min(), job.unrest) > 0, "the rates")
+    expect(min(job.rates.min(), job.volatility) > 0, "the rates")
     expect(0 <= model.runs.label < n_classes and model.runs.total >= 0, "the run")
     return model
 

@@ -1,8 +1,7 @@
 """Votes from nearby rows, for the smooth problems on which rectangles are coarse.
 
-The last rows are dealt into 64 blocks, and the nearest row of each block votes: Devroye's
-sequential rule, with a block in each lane of a vector. Coordinates are bytes, so a distance is
-the two rows' lengths and an integer dot product.
+Rows are dealt into 64 blocks, and the nearest row of each block votes: Devroye's sequential rule,
+with a block in each lane of a vector. Two votes look at the latest rows, and the third at all.
 """
 
 from typing import Any, ClassVar
@@ -10,11 +9,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sdstream.native.bits import lowest_bit
-from sdstream.native.floats import LANES, exp, log, padded
+from sdstream.native.floats import LANES, log, padded
 from sdstream.native.jit import inline, kernel, tight
-from sdstream.native.state import F32, I8, I32, U8, U32, State, U8x3, aligned, opened
+from sdstream.native.state import F32, I32, U32, State, aligned, opened
 from sdstream.native.vectors import (
-    add_byte_products,
     convert,
     equal,
     less,
@@ -28,156 +26,163 @@ from sdstream.native.vectors import (
     zeros,
 )
 from sdstream.persistence.modelfile import expect, expect_array
-from sdstream.rectangles.recut import GOLDEN, power_of_two
 from sdstream.rectangles.ring import slot_of
-from sdstream.rectangles.saving import fields_of, within
+from sdstream.rectangles.saving import fields_of, restore_fields, within
+from sdstream.sd.change import CHANCE_BURSTINESS
 from sdstream.sd.core import Change, Core, Reading, Vote
+from sdstream.sd.metric import (
+    FLOOR,
+    MOST_AXES,
+    RATE,
+    SHARPNESS,
+    Metric,
+    Slopes,
+    adapt,
+    forget,
+    make_slopes,
+    next_metric,
+    voter_weights,
+)
 from sdstream.sd.sizes import Size
+from sdstream.sd.window import (
+    MIDDLE,
+    NO_POINT,
+    TAG_BITS,
+    TAGS,
+    TILE,
+    Query,
+    Window,
+    add,
+    clear,
+    coordinate,
+    make_query,
+    make_window,
+    nearest_with,
+    no_points,
+    probe,
+    retag,
+    scan,
+)
 
-N_NEIGHBOUR_VOTES = 3
-MOST_FEATURES = 64
+LATEST, RECENT, ALL, N_NEIGHBOUR_VOTES = range(4)
+TILES = 4, 32, 0  # of the latest rows, that each vote looks back over; the last reads leaves
+SHARPNESSES = 4, 6, SHARPNESS  # fewer rows are further apart, and so share the vote more evenly
 MOST_TILES = 256
-TILES = 4, 16, MOST_TILES  # that each vote looks back over
-SHARPNESS = 4, 6, 13
-FLOOR = 0.1  # every class's vote starts from this
-
-# A row's key is half its squared distance, and below that its class, so that the least key
-# names the nearest row's class.
-CLASS_BITS = 10
-_NO_ROW = 1 << 31  # more than any key
-
-
-MIDDLE = 128  # of a coordinate, which is a byte
-PER_DEVIATION = 42  # so that three standard deviations fit on each side
-IN_USE = 0.4  # the weight, against the strongest feature's, from which a feature earns its bytes
+NEGLIGIBLE = 0.02  # a voter's weight
+ADAPT_EVERY = 4  # rows; more steps cost time and gained little
+FILLED = 0.75  # of the window or the ring, by a refill, which leaves room for the rows to come
 
 
 class Search(State):
-    query: I8  # negated and centred on zero
+    query: Query
     nearest: U32  # per vote and block, the least key
     weights: F32
-    offset: int  # the query's own part of every key
-
-
-@kernel
-def _refill(address: int, core_address: int) -> None:
-    window, core = opened(Neighbours, address), opened(Core, core_address)
-    for row in range(max(core.ring.rows - len(window.keys), 0), core.ring.rows):
-        remember(window, core, row)
-
-
-@tight
-def learn(window: "Neighbours", search: Search, core: Core, reading: Reading, row: int) -> None:
-    if not reading.is_old:
-        if (core.ring.rows - 1) & 63 == 0 and len(window.keys):
-            start = (core.ring.rows - 1) & (len(window.keys) - 1)
-            store(window.keys, start, zeros(np.uint32, 64) + _NO_ROW)
-        remember(window, core, core.ring.rows - 1)
-
-
-@tight
-def remember(window: "Neighbours", core: Core, row: int) -> None:
-    """Bring the window up to date with a row of the ring, if it is recent enough to be there."""
-    bins, ring = core.bins, core.ring
-    if row >> 6 <= ((ring.rows - 1) >> 6) - len(window.tiles):
-        return
-    here, slot, length = row & (len(window.keys) - 1), slot_of(ring, row), 1
-    tile, features, places = window.tiles[here >> 6], window.features, window.places
-    for k in range(len(features)):
-        f = np.uint64(features[k])
-        place = places[np.uint64(bins.first[f] + ring.bins[slot, f])]
-        tile[np.uint64(k >> 2), np.uint64(4 * (row & 63) + (k & 3))] = place
-        length += (place - MIDDLE) ** 2
-    # A light row takes part that much less often.
-    takes_part = (row * 0x9E3779B1 & 0xFFFF) < ring.weights[slot] * 0x10000
-    window.keys[here] = (length >> 1 << CLASS_BITS) + ring.classes[slot] if takes_part else _NO_ROW
-
-
-@tight
-def score(window: "Neighbours", search: Search, core: Core, reading: Reading, row: int) -> None:
-    """Write a padded row of scores for each vote, from that of the latest rows to that of all."""
-    if not len(window.tiles):
-        return
-    bins, ring = core.bins, core.ring
-    tiles, keys, query, features = window.tiles, window.keys, search.query, window.features
-    length, shift = 1, 0
-    for k in range(len(features)):
-        f = np.uint64(features[k])
-        place = window.places[np.uint64(bins.first[f] + reading.row[0, f])] - MIDDLE
-        query[k], length, shift = -place, length + place * place, shift + MIDDLE * place
-
-    newest, n_groups = (ring.rows - 1) >> 6, tiles.shape[1]
-    n_tiles = min(len(tiles), newest - (ring.oldest >> 6) + 1)
-    search.offset = (length >> 1) + shift
-    best, age, start = zeros(np.uint32, 64) + _NO_ROW, 0, zeros(np.uint32, 64) + search.offset
-    for vote in range(N_NEIGHBOUR_VOTES):
-        while age < min(TILES[vote], n_tiles):
-            tile, products = (newest - age) & (len(tiles) - 1), start
-            for g in range(n_groups):
-                rows = load(tiles, 256 * (tile * n_groups + g), 256)
-                products = add_byte_products(products, rows, load(query, 4 * g, 4))
-            key = load(keys, 64 * tile, 64)
-            best = minimum(best, (key + (products << CLASS_BITS)) | (key & _NO_ROW))
-            age += 1
-        store(search.nearest, 64 * vote, best)
-    least = np.sqrt(np.float32(smallest(best) >> CLASS_BITS))
-    for vote in range(N_NEIGHBOUR_VOTES):
-        _vote(search, vote, least, reading.scores, (row + vote) * len(reading.p), core.n_classes)
+    slopes: Slopes
 
 
 @inline
-def _vote(search: Search, vote: int, least: float, scores: F32, start: int, n_classes: int) -> None:
-    """Each block's nearest row votes, less the further it is behind the nearest of all."""
-    keys, stride = load(search.nearest, 64 * vote, 64), (n_classes + LANES - 1) & -LANES
-    distances = square_roots(convert(keys >> CLASS_BITS, np.float32))
-    weights = exp((least - distances) * (SHARPNESS[vote] / (least + 10)))
-    voters = less(0.02, weights) & less(keys, _NO_ROW)
-    classes = keys & ((1 << CLASS_BITS) - 1)
+def _locate(vote: "Neighbours", core: Core, row: int) -> int:
+    """Make a row of the ring the window's point, and return its tag."""
+    ring, first, point = core.ring, core.bins.first, vote.window.point
+    slot, features, places = slot_of(ring, row), vote.metric.features, vote.metric.places
+    for axis in range(len(features)):
+        f = np.uint64(features[axis])
+        point[axis] = places[np.uint64(first[f] + ring.bins[slot, f])]
+    # A light row takes part that much less often.
+    takes_part = (row * 0x9E3779B1 & 0xFFFF) < ring.weights[slot] * 0x10000
+    return int(np.int64(ring.classes[slot])) if takes_part else NO_POINT
+
+
+@tight
+def _refill(vote: "Neighbours", core: Core) -> None:
+    clear(vote.window)
+    for row in range(vote.first, core.ring.rows):
+        add(vote.window, _locate(vote, core, row))
+
+
+@kernel
+def _fill(address: int, core_address: int) -> None:
+    _refill(opened(Neighbours, address), opened(Core, core_address))
+
+
+@tight
+def remember(vote: "Neighbours", core: Core, row: int) -> None:
+    """Follow a change of class or weight in a row of the ring."""
+    if vote.reach and 0 <= row - vote.first < vote.window.size:
+        retag(vote.window, row - vote.first, _locate(vote, core, row))
+
+
+@tight
+def learn(vote: "Neighbours", search: Search, core: Core, reading: Reading, row: int) -> None:
+    ring = core.ring
+    if reading.is_old or not vote.reach:
+        return
+    was_asked = reading.scores[(row + ALL) * len(reading.p)] != 0
+    if was_asked and ring.rows % ADAPT_EVERY == 0:
+        rate, y, n = RATE * reading.weight, reading.label, core.n_classes
+        adapt(vote.metric, vote.window, search.query, search.slopes, y, n, rate)
+    if vote.first >= ring.oldest:
+        add(vote.window, _locate(vote, core, ring.rows - 1))
+        return
+    # The window is never saved, so it may hold only rows from which it could be made again.
+    if vote.first < core.watch.began:
+        forget(vote.metric)
+    vote.first = max(ring.oldest, ring.rows - vote.reach)
+    _refill(vote, core)
+
+
+@tight
+def score(vote: "Neighbours", search: Search, core: Core, reading: Reading, row: int) -> None:
+    if not vote.reach:
+        return
+    window, query, features = vote.window, search.query, vote.metric.features
+    for axis in range(len(features)):
+        f = np.uint64(features[axis])
+        line = np.uint64(core.bins.first[f] + reading.row[0, f])
+        query.point[axis] = MIDDLE - vote.metric.places[line]
+    probe(window, query)
+    newest, nearest, age = (window.size - 1) >> 6, no_points(), 0
+    for k in range(N_NEIGHBOUR_VOTES):
+        while age < min(vote.tiles[k], newest + 1):
+            nearest = minimum(nearest, scan(window, query, (newest - age) & (window.n_recent - 1)))
+            age += 1
+        store(search.nearest, TILE * k, nearest)
+    of_all = nearest if vote.tiles[ALL] else no_points()
+    for k in range(0 if vote.tiles[ALL] else query.n_probed):
+        of_all = minimum(of_all, scan(window, query, query.probed[k]))
+    store(search.nearest, TILE * ALL, of_all)
+    least = np.sqrt(np.float32(smallest(minimum(of_all, nearest)) >> TAG_BITS))
+    for k in range(N_NEIGHBOUR_VOTES):
+        _vote(vote, search, k, least, reading, row, core.n_classes)
+
+
+@inline
+def _vote(
+    vote: "Neighbours", search: Search, k: int, least: float, reading: Reading, row: int, n: int
+) -> None:
+    scores, start = reading.scores, (row + k) * len(reading.p)
+    keys, stride = load(search.nearest, TILE * k, 64), (n + LANES - 1) & -LANES
+    distances = square_roots(convert(keys >> TAG_BITS, np.float32))
+    weights = voter_weights(distances, least, vote.sharpnesses[k])
+    voters = less(NEGLIGIBLE, weights) & less(keys, NO_POINT)
     for c in range(0, stride, LANES):
-        store(scores, start + c, zeros(np.float32, LANES) + FLOOR)
-    if n_classes <= LANES:
-        for c in range(n_classes):
-            scores[start + c] = total(only(weights, voters & equal(classes, c))) + FLOOR
+        store(scores, start + c, zeros(np.float32, LANES) + vote.floor)
+    if n <= LANES:
+        for c in range(n):
+            scores[start + c] = total(only(weights, voters & equal(keys & TAGS, c))) + vote.floor
     else:
         store(search.weights, 0, weights)
         while voters:
             block = lowest_bit(voters)
             voters &= voters - np.uint64(1)
-            c = search.nearest[np.uint64(64 * vote + block)] & ((1 << CLASS_BITS) - 1)
+            c = search.nearest[np.uint64(TILE * k + block)] & TAGS
             scores[np.uint64(start + c)] += search.weights[np.uint64(block)]
     for c in range(0, stride, LANES):
         store(scores, start + c, log(load(scores, start + c, LANES)))
 
 
 @tight
-def nearest_row(window: "Neighbours", search: Search, core: Core, label: int) -> int:
-    """The number of the nearest voter of a class for the row that was scored, or -1 if none."""
-    block, least, last = -1, _NO_ROW, 64 * (N_NEIGHBOUR_VOTES - 1)
-    for k in range(64):
-        key = search.nearest[last + k]
-        if key & ((1 << CLASS_BITS) - 1) == label and key < least:
-            block, least = k, key
-    newest, tiles = (core.ring.rows - 1) >> 6, window.tiles
-    for age in range(min(len(tiles), newest + 1) if block >= 0 else 0):
-        tile = (newest - age) & (len(tiles) - 1)
-        key = window.keys[64 * tile + block]
-        if key & (_NO_ROW | (1 << CLASS_BITS) - 1) == label:
-            products = search.offset
-            for k in range(len(window.features)):
-                products += _place(window, 64 * tile + block, k) * search.query[k]
-            if (key + (products << CLASS_BITS)) & 0xFFFFFFFF == least:
-                return int(64 * (newest - age) + block)
-    return -1
-
-
-@inline
-def _place(window: "Neighbours", row: int, k: int) -> int:
-    tile = window.tiles[(row >> 6) & (len(window.tiles) - 1)]
-    return int(np.int64(tile[np.uint64(k >> 2), np.uint64(4 * (row & 63) + (k & 3))]))
-
-
-@tight
-def share(window: "Neighbours", search: Search, core: Core, reading: Reading, row: int) -> None:
+def share(vote: "Neighbours", search: Search, core: Core, reading: Reading, row: int) -> None:
     """A feature's part is how much nearer it brings the favoured class's voter than the other's."""
     lead, stride = 0.0, len(reading.p)
     for k in range(row, row + N_NEIGHBOUR_VOTES):
@@ -185,17 +190,18 @@ def share(window: "Neighbours", search: Search, core: Core, reading: Reading, ro
         lead += reading.mix_weights[k] * gap
     if lead == 0:
         return
-    near = nearest_row(window, search, core, reading.best if lead > 0 else reading.rival)
-    far = nearest_row(window, search, core, reading.rival if lead > 0 else reading.best)
-    whole, n = 0.0, len(window.features)
-    for k in range(n):
-        here = MIDDLE - search.query[k]
-        ours = _place(window, near, k) if near >= 0 else here
-        theirs = _place(window, far, k) if far >= 0 else MIDDLE
-        search.weights[k] = max((theirs - here) ** 2 - (ours - here) ** 2, 0)
-        whole += search.weights[k]
-    for k in range(n if whole > 0 else 0):
-        reading.shares[window.features[k]] += lead * search.weights[k] / whole
+    window, query, features = vote.window, search.query, vote.metric.features
+    near = nearest_with(window, query, reading.best if lead > 0 else reading.rival)
+    far = nearest_with(window, query, reading.rival if lead > 0 else reading.best)
+    whole = 0.0
+    for axis in range(len(features)):
+        here = MIDDLE - query.point[axis]
+        ours = coordinate(window, near, axis) if near >= 0 else here
+        theirs = coordinate(window, far, axis) if far >= 0 else MIDDLE
+        search.weights[axis] = max((theirs - here) ** 2 - (ours - here) ** 2, 0)
+        whole += search.weights[axis]
+    for axis in range(len(features) if whole > 0 else 0):
+        reading.shares[features[axis]] += lead * search.weights[axis] / whole
 
 
 class Neighbours(Vote):
@@ -205,48 +211,64 @@ class Neighbours(Vote):
     Room: ClassVar = Search
     steps: ClassVar = {"score": score, "learn": learn, "share": share}
 
-    features: I32  # those that distances are measured on
-    places: U8  # per line, the bin's coordinate
-    tiles: U8x3  # (tile, group of four features, block and feature): 64 consecutive rows each
-    keys: U32  # per row, its key from the middle
+    metric: Metric
+    window: Window
+    first: int  # the window was given the ring's rows from this one on
+    reach: int  # the most rows that it is refilled with; none if the size has no window
+    # These are saved, so that a model from another release answers as it did until its next recut.
+    tiles: I32
+    sharpnesses: I32
+    floor: float
+
+    def __init__(self) -> None:
+        super().__init__(metric=Metric(), window=make_window(0, 0, 0))
 
     def recut(self, core: Core, change: Change) -> None:
-        """A number's place is half its value and half its rank. Features in use count for more."""
-        bins, relevance = core.bins, change.relevance
-        owners = np.repeat(np.arange(len(bins.numbers)), np.diff(bins.first))
-        b, numbers = np.arange(len(owners)) - bins.first[owners], bins.numbers[owners]
-        with np.errstate(all="ignore"):
-            standard = np.nan_to_num((bins.middles - core.centres[owners]) * core.scales[owners])
-        place = standard.clip(-3, 3) * 0.5 + ((b - 0.5) / numbers - 0.5) * 3**0.5
-        place = np.where(b > numbers, (b * GOLDEN % 1 - 0.5) * 5, place * (b > 0))
-        weights = np.sqrt(relevance / relevance.max(initial=1e-30))
-        # Fewer features leave room for more rows.
-        n_features = min(padded(int(np.count_nonzero(weights > IN_USE)), 16), MOST_FEATURES)
-        self.features = np.argsort(-relevance, kind="stable")[:n_features].astype(np.int32)
-        self.places = (MIDDLE + PER_DEVIATION * place * weights[owners]).round().astype(np.uint8)
-        self._fill(core, change.size)
+        self.metric = next_metric(self.metric, core, change)
+        self.tiles, self.sharpnesses = np.array([TILES, SHARPNESSES], np.int32)
+        self.floor = FLOOR
+        self._allocate(core, change.size)
+        # A bursty stream is recut oftener, and has less use for its old rows.
+        reach = self.reach // (2 if core.watch.burstiness > CHANCE_BURSTINESS else 1)
+        self.first = max(core.ring.oldest, core.ring.rows - reach)
+        if self.reach:
+            _fill(self.address, core.address)
 
-    def _fill(self, core: Core, size: Size) -> None:
-        n = len(self.features)
-        most = min(max(size.window // (64 * max(n, 16)), TILES[0]), MOST_TILES)
-        n_tiles = power_of_two(max(len(core.ring.classes) // 64, 1), most) if size.window else 0
-        self.tiles = aligned((n_tiles, padded(n, 4) // 4, 256), np.uint8)
-        self.keys = aligned(64 * n_tiles, np.uint32, _NO_ROW)
-        _refill(self.address, core.address)
+    def _allocate(self, core: Core, size: Size) -> None:
+        n_axes, n_rows = len(self.metric.features), len(core.ring.classes)
+        n_leaves = min(size.window // (TILE * max(n_axes, 16)), padded(2 * n_rows, TILE) // TILE)
+        self.window = make_window(n_axes, int(self.tiles.max()) * (n_leaves > 0), n_leaves)
+        self.reach = int(np.ceil(FILLED * min(TILE * n_leaves, n_rows)))
 
     def make_room(self, core: Core) -> Search:
         return Search(
-            query=aligned(4 * self.tiles.shape[1], np.int8),
-            nearest=aligned(64 * N_NEIGHBOUR_VOTES, np.uint32),
-            weights=aligned(64, np.float32),
+            query=make_query(self.window),
+            nearest=aligned(TILE * N_NEIGHBOUR_VOTES, np.uint32),
+            weights=aligned(max(TILE, MOST_AXES), np.float32),
+            slopes=make_slopes(),
         )
 
     def state(self, core: Core) -> dict[str, Any]:
-        return fields_of(self, "features places")
+        metric = fields_of(self.metric, "features places stretches pending")
+        return metric | fields_of(self, "first tiles sharpnesses floor")
 
     def restore(self, core: Core, size: Size, saved: dict[str, Any]) -> None:
-        n, n_lines = min(len(saved["features"]), MOST_FEATURES), int(core.bins.first[-1])
-        self.features = expect_array(saved["features"], np.int32, (n,), "the window")
-        self.places = expect_array(saved["places"], np.uint8, (n_lines,), "the window")
-        expect(within(self.features, len(core.names)), "the window")
-        self._fill(core, size)
+        n_axes, width, ring = min(len(saved["features"]), MOST_AXES), len(core.names), core.ring
+        self.metric = metric = Metric(
+            features=expect_array(saved["features"], np.int32, (n_axes,), "the metric"),
+            places=np.zeros(core.bins.first[-1], np.uint8),
+            stretches=np.zeros(width),
+            pending=np.zeros(n_axes, np.float32),
+        )
+        restore_fields(metric, "places stretches pending", saved)
+        expect(within(metric.features, width) and (metric.pending > 0).all(), "the metric")
+        self.tiles, self.sharpnesses = np.zeros((2, N_NEIGHBOUR_VOTES), np.int32)
+        restore_fields(self, "first tiles sharpnesses floor", saved)
+        n_recent = int(self.tiles.max())
+        expect(
+            n_recent.bit_count() == 1 and n_recent <= MOST_TILES and self.floor > 0, "the window"
+        )
+        self._allocate(core, size)
+        expect(max(ring.rows - len(ring.classes), 0) <= self.first <= ring.rows, "the window")
+        if self.reach:
+            _fill(self.address, core.address)

@@ -8,16 +8,16 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sdstream.native.bits import lowest_bit
-from sdstream.native.floats import LANES, leading, log
+from sdstream.native.floats import LANES, leading, log, softmax
 from sdstream.native.jit import inline, tight
 from sdstream.native.state import F32, I64, U8, F32x2, F64x2, I32x2, State, aligned, enlarged
-from sdstream.native.vectors import load, maximum, positions, store, total, where_less, zeros
+from sdstream.native.vectors import load, positions, store, total, where_less, zeros
 from sdstream.persistence.modelfile import expect, expect_array
 from sdstream.rectangles.index import MOST_TESTS
 from sdstream.rectangles.saving import fields_of, restore_fields
 from sdstream.rectangles.tallies import add_to_cover, sum_cover, table_width
 from sdstream.sd.core import NO_CLASS, Core, Reading, Vote, expect_classes
-from sdstream.sd.job import NEGLIGIBLE, Job, correction
+from sdstream.sd.job import NEGLIGIBLE, Job, correction, flushed
 from sdstream.sd.sizes import Size
 
 COUNTS, RECENT, SETTLED = range(3)
@@ -28,6 +28,15 @@ RECENT_FADE = 0.996
 RECENT_RATE = 8
 KEPT_AFTER_CHANGE = 0.05  # of the counts, when the concept changes
 PRIOR_COUNT = 2  # added to a rectangle's rows in its gain
+
+# The right penalty on the settled votes is a thousand times greater on a noisy table than on a
+# clean one. It is found by making them neither too sure nor too unsure of new rows.
+FIRST_PENALTY, LEAST_PENALTY, MOST_PENALTY = 3.0, 0.02, 300.0
+PENALTY_RATE = 0.02  # per row, falling once a concept is `PENALTY_ROWS` old, and to a tenth at most
+PENALTY_ROWS = 1_000
+SPREAD_ROWS, LEAST_SPREAD = 2_000, 0.01
+BOLDNESS = 0.05  # by which they stay too sure, since the mix can scale them down for free
+AVERAGED = 1 / 5  # of a rectangle's life, over which its served settled votes are a mean
 
 
 class RectanglesRoom(State):
@@ -66,6 +75,8 @@ def learn(vote: "Rectangles", room: RectanglesRoom, core: Core, reading: Reading
         slot, old = cover.ids[k], reading.replaced
         table[slot, old] = max(table[slot, old] - weight * vote.count_gains[slot], 0)
 
+    if reading.replaced == NO_CLASS and not reading.is_old:
+        _steer_penalty(vote, core, reading, (row + SETTLED) * len(reading.p))
     expect_classes(core, reading, row + RECENT)
     mass = room.sums[vote.gain]
     if correction(reading.step, n, y, weight, np.float32(RECENT_RATE) / mass, mass) > NEGLIGIBLE:
@@ -74,6 +85,24 @@ def learn(vote: "Rectangles", room: RectanglesRoom, core: Core, reading: Reading
         add_to_cover(table, cover, vote.gains, step)
         for c in range(0, n, LANES):
             store(step, vote.recent + c, zeros(np.float32, LANES))
+
+
+@inline
+def _steer_penalty(vote: "Rectangles", core: Core, reading: Reading, start: int) -> None:
+    """The penalty falls where a Newton step would scale the settled scores up, by `growth`."""
+    n, scores, p = core.n_classes, reading.scores, reading.step
+    softmax(scores, start, n, p)
+    means = squares = zeros(np.float32, LANES)
+    for c in range(0, n, LANES):
+        gaps = leading(load(scores, start + c, LANES), n - c, 0.0) - scores[start + reading.label]
+        means += load(p, c, LANES) * gaps
+        squares += load(p, c, LANES) * gaps * gaps
+    mean, age = total(means), core.ring.rows - core.watch.began
+    vote.spread += (total(squares) - mean * mean - vote.spread) / min(core.ring.rows, SPREAD_ROWS)
+    growth = BOLDNESS - mean / (max(vote.spread, 0) + LEAST_SPREAD)
+    step = growth * reading.weight * PENALTY_RATE / np.sqrt(min(1 + age / PENALTY_ROWS, 100))
+    moved = vote.penalty * np.exp(min(max(-step, -1.0), 1.0))
+    vote.penalty = min(max(moved, LEAST_PENALTY), MOST_PENALTY)
 
 
 @tight
@@ -118,7 +147,7 @@ def _list_tests(room: RectanglesRoom, core: Core) -> None:
 
 @inline
 def install(vote: "Rectangles", job: Job) -> None:
-    """Take over a finished job's new rectangles and settled corrections."""
+    """Take over a finished job's new rectangles, and move toward its settled corrections."""
     table, settled, n = vote.table, job.settled, job.n_classes
     vote.n_rounds += 1
     for k in range(job.n_new):
@@ -126,15 +155,20 @@ def install(vote: "Rectangles", job: Job) -> None:
         vote.count_gains[slot] = 1
         for c in range(n):
             table[slot, c], table[slot, vote.recent + c] = job.new_counts[k, c], 0
+    # The job's votes jitter with the last rows that it drew, and their mean over time does not.
+    pace, since = np.float32((job.end - job.start) / AVERAGED), max(job.oldest, job.began)
     for slot in range(job.n_live):
         source, target = slot * settled.shape[1], slot * table.shape[1] + vote.settled
-        last = load(settled, source + n - 1, 1)
-        store(table, target + n - 1, last)
-        squares = zeros(np.float32, 2)
+        age = np.float32(job.end - max(job.born[slot], since))
+        kept = max(np.float32(1) - pace / (age + np.float32(1e-9)), np.float32(0)) * (age > 0)
+        last, squares = load(settled, source + n - 1, 1), zeros(np.float32, 2)
+        last = flushed(last + (load(table, target + n - 1, 1) - last) * kept)
         for c in range(0, n - 1, 2):
             pair = load(settled, source + c, 2)
+            pair = flushed(pair + (load(table, target + c, 2) - pair) * kept)
             store(table, target + c, pair)
             squares += pair * pair
+        store(table, target + n - 1, last)
         job.strengths[slot] = total(squares) + total(last * last) * (n & 1)
 
 
@@ -153,9 +187,7 @@ def fade(vote: "Rectangles", n_live: int, n_rows: int, is_new: bool) -> None:
         for c in range(0, vote.gain, LANES):
             column, row = positions(np.float32, LANES) + c, load(table, here + c, LANES)
             faded = row * where_less(column, n, unscale * inverse * inverse, fresh)
-            # What would become a subnormal number, which is slow, becomes zero.
-            faded = where_less(maximum(faded, 0.0 - faded), 1e-25, 0.0, faded)
-            store(table, here + c, where_less(column, vote.gain, faded, row))
+            store(table, here + c, where_less(column, vote.gain, flushed(faded), row))
         table[slot, vote.gain] = gains[slot]
 
 
@@ -174,6 +206,11 @@ class Rectangles(Vote):
     gains: F32  # 1 / sqrt(count + PRIOR_COUNT), as of the last round
     count_gains: F32  # gains ** 4
     n_rounds: int
+    penalty: float
+    spread: float  # the usual variance of the settled scores, under their own probabilities
+
+    def __init__(self) -> None:
+        super().__init__(penalty=FIRST_PENALTY)
 
     def parts(self, n_classes: int) -> dict[str, F32x2]:
         starts = {"counts": 0, "recent": self.recent, "settled": self.settled}
@@ -206,13 +243,14 @@ class Rectangles(Vote):
         )
 
     def state(self, core: Core) -> dict[str, Any]:
-        return self.parts(core.n_classes) | fields_of(self, "gains count_gains")
+        return self.parts(core.n_classes) | fields_of(self, "gains count_gains penalty spread")
 
     def restore(self, core: Core, size: Size, saved: dict[str, Any]) -> None:
         self.resize(core, 0)
-        restore_fields(self, "gains count_gains", saved)
+        restore_fields(self, "gains count_gains penalty spread", saved)
         for name, part in self.parts(core.n_classes).items():
             part[:] = expect_array(saved[name], np.float32, part.shape, f"the rectangles' {name}")
         self.table[:, self.gain] = self.gains
         expect(np.isfinite(self.table).all(), "the rectangles' votes")
         expect(min(self.gains.min(), self.count_gains.min()) > 0, "the gains")
+        expect(self.penalty > 0, "the penalty")
