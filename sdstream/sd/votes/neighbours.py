@@ -269,6 +269,6 @@ class Neighbours(Vote):
             n_recent.bit_count() == 1 and n_recent <= MOST_TILES and self.floor > 0, "the window"
         )
         self._allocate(core, size)
-        expect(max(ring.rows - len(ring.classes), 0) <= self.first <= ring.rows, "the window")
         if self.reach:
+            expect(max(ring.rows - len(ring.classes), 0) <= self.first <= ring.rows, "the window")
             _fill(self.address, core.address)
