@@ -1,6 +1,7 @@
 """Rewrites the speed table of docs/clients.md: python -m benchmarks.clients FOLDER_OF_STREAMS"""
 
 import asyncio
+import functools
 import itertools
 import tempfile
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from sdstream_client import AsyncClient, Client
 from tests.daemons import Daemon
 
 CALLS = 4_000
-THREADS = 8
+THREADS = 8, 64
 
 
 def measure(endpoint: str, folder: Path) -> list[list[str]]:
@@ -41,16 +42,16 @@ def measure(endpoint: str, folder: Path) -> list[list[str]]:
         async def together() -> None:
             await asyncio.gather(*itertools.starmap(awaited, calls))
 
-        def threaded() -> None:
-            with ThreadPoolExecutor(THREADS) as threads:
-                list(threads.map(in_a_loop, [calls[i::THREADS] for i in range(THREADS)]))
+        def threaded(n: int) -> None:
+            with ThreadPoolExecutor(n) as threads:
+                list(threads.map(in_a_loop, [calls[i::n] for i in range(n)]))
 
         def in_a_loop(part: list[Any] = calls) -> None:
             list(itertools.starmap(blocking, part))
 
         ways = [
             in_a_loop,
-            threaded,
+            *(functools.partial(threaded, n) for n in THREADS),
             lambda: asyncio.run(in_turn()),
             lambda: asyncio.run(together()),
         ]
@@ -59,7 +60,11 @@ def measure(endpoint: str, folder: Path) -> list[list[str]]:
     def rate(work: Callable[..., Any], *arguments: Any) -> float:
         return len(rows) / seconds(work, *arguments)
 
-    names = ["`Client`, a loop", f"`Client`, {THREADS} threads", "`AsyncClient`, in turn"]
+    names = [
+        "`Client`, a loop",
+        *(f"`Client`, {n} threads" for n in THREADS),
+        "`AsyncClient`, in turn",
+    ]
     learning = one_at_a_time("learn_one", pairs[:CALLS])
     predicting = one_at_a_time("predict_one", [(x,) for x in rows[:CALLS]])
     table: list[tuple[str, float, float | None]] = [

@@ -15,11 +15,11 @@ from types import FunctionType
 import msgpack
 
 import sdstream
-from benchmarks.daemon.malformed import VALID
 from sdstream.protocol import codec, errors
-from sdstream_daemon.request import Request, find_seq
-from sdstream_daemon.settings import Policy
-from sdstream_daemon.storage.entries import Lesson
+from sdstream.protocol.operations import LabelledRows, Predict, PredictMany, form_of
+from sdstream.protocol.request import check_version
+from sdstream_daemon.fronts.zeromq import find_seq
+from tests.daemon.malformed import VALID
 
 RUNS = 100_000
 HEADER_BYTES, CHECKSUM_BYTES = 12, 32
@@ -36,15 +36,12 @@ def requests():
     def target(data):
         with suppress(errors.BadRequestError, errors.VersionError, sdstream.InputError):
             find_seq(data)
-            fields = Request(data).fields
-            Policy.read(fields)
-            if "ids" in fields:
-                codec.unpack_ids(fields)
-            if fields["op"] != "release":  # only the daemon itself writes such a lesson
-                lesson = Lesson.read(fields)
-                lesson.named()
-                lesson.taught()
-                model.predict_batch(lesson.batch)
+            check_version(message := codec.decode_request(data))
+            request = form_of(message).read(message)
+            if isinstance(request, LabelledRows | PredictMany):
+                model.answer_batch(request.X)
+            elif isinstance(request, Predict):
+                model.predict_one(request.x)
 
     envelope = {"v": 1, "seq": 1, "client": b"c"}
     return [msgpack.packb(envelope | {"op": op} | fields) for op, fields in VALID.items()], target

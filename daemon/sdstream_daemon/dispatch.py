@@ -6,23 +6,25 @@ import enum
 import time
 from collections.abc import Awaitable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 from sdstream.protocol import errors
 from sdstream.protocol.codec import Message
-from sdstream.protocol.limits import MAX_BYTES_IN_FLIGHT, MAX_IN_FLIGHT
-from sdstream.protocol.operations import PredictWithId, PredictWithIds, form_of
+from sdstream.protocol.limits import MAX_BYTES_IN_FLIGHT, MAX_CLIENT_BYTES, MAX_IN_FLIGHT
+from sdstream.protocol.operations import PredictThenLearn, PredictWithId, PredictWithIds, form_of
 from sdstream.protocol.request import Request, is_seq
 from sdstream_daemon.commands import Handler, handlers
 from sdstream_daemon.faults import as_refusal
-from sdstream_daemon.meter import Meter
 from sdstream_daemon.models.registry import Registry
 from sdstream_daemon.storage import receipts
 
 MAX_QUEUED_BYTES = 256 << 20  # of all connections together
 MAX_ERROR_LENGTH = 2000  # an error's text may quote the request
 
+# Makes a client id that no writer can have, so that a reader cannot reach a writer's backup.
+_READER = bytes(MAX_CLIENT_BYTES)
 _METERED_AS: dict[type, str] = {
     PredictWithId: "predict_with_id",
     PredictWithIds: "predict_with_ids",
@@ -44,7 +46,6 @@ class Caller(abc.ABC):
     def __init__(self, access: Access) -> None:
         self.access = access
         self.requests = self.size = 0
-        self.turns: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
 
     @abc.abstractmethod
     def answer(self, seq: int, result: Message) -> None: ...
@@ -69,21 +70,26 @@ class Call:
 
 
 class Dispatcher:
-    def __init__(self, registry: Registry, meter: Meter, legacy: Any) -> None:
-        self._registry, self._meter = registry, meter
-        self._handlers = legacy | handlers()
-        self._is_replica = bool(registry.settings.follow)
+    def __init__(self, registry: Registry) -> None:
+        self._registry, self._meter = registry, registry.meter
+        self._handlers = handlers()
+        self.is_open = True
+        self.is_replica = bool(registry.settings.follow)
         self._receipts = receipts.Receipts(registry.store.path)
         self._calls: dict[asyncio.Future[Any], Call] = {}
         self._writing: dict[bytes, dict[int, asyncio.Future[Any]]] = {}  # by client and `seq`
         self._untrimmed: set[bytes] = set()
         self._queued_bytes = 0
+        self._turns: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
     @property
     def is_idle(self) -> bool:
         return not self._calls
 
-    def dispatch(self, caller: Caller, message: Message, size: int, data: bytes = b"") -> None:
+    def stale_seconds(self) -> float | None:
+        return self._meter.stale_seconds()
+
+    def dispatch(self, caller: Caller, message: Message, size: int) -> None:
         """Handle a request of `size` bytes. The caller gets exactly one answer or refusal."""
         began, name = time.perf_counter(), "invalid"
         try:
@@ -92,10 +98,13 @@ class Dispatcher:
             self._check_access(caller, form.kind.writes)
             self._check_room(caller, size)
             request = form.read(message)
-            request.fields, request.data = message, request.data or data
+            if caller.access is Access.READ and request.client:
+                request.client += _READER
             is_tracked = bool(request.client) and (request.writes or request.transfer)
-            handler = self._handlers.get(form.kind) or _unsupported
-            if is_tracked and not (handler := self._deduplicate(caller, request, handler)):
+            handler = (
+                self._deduplicate(caller, request) if is_tracked else self._handlers[form.kind]
+            )
+            if handler is None:
                 return
             if request.bulky:
                 outcome = self._in_turn(caller, handler, request)
@@ -112,14 +121,13 @@ class Dispatcher:
     def refuse(
         self, caller: Caller, seq: int | None, cause: BaseException, prediction: Any = None
     ) -> None:
-        error = as_refusal(cause)
-        self._meter.errors[error.code] += 1
-        message = str(error)[:MAX_ERROR_LENGTH]
-        details = error.details | ({"prediction": prediction} if prediction else {})
-        caller.refuse(seq, {"code": error.code, "message": message, **details})
+        error = describe(cause)
+        self._meter.errors[error["code"]] += 1
+        caller.refuse(seq, error | {"prediction": prediction} if prediction else error)
 
     async def close(self) -> None:
-        """Finish the requests in progress. The fronts have stopped reading."""
+        """Finish the requests in progress. The fronts start no more."""
+        self.is_open = False
         while self._calls:
             await asyncio.wait(self._calls)
         await asyncio.sleep(0)  # the fronts send what they have gathered
@@ -134,14 +142,14 @@ class Dispatcher:
         now, store = time.time(), self._registry.store
         after: bytes | None = b""
         while after is not None:
-            after = await store.run(lambda db, after=after: receipts.expire(db, now, after))
+            after = await store.run(partial(receipts.expire, now=now, after=after))
 
     def _check_access(self, caller: Caller, writes: bool) -> None:
         if not caller.access:
             raise errors.ForbiddenError("this key is no longer allowed")
         if writes and caller.access < Access.WRITE:
             raise errors.ForbiddenError("this key or token is read-only, and this is a write")
-        if writes and self._is_replica:
+        if writes and self.is_replica:
             raise errors.ReadOnlyError(
                 "this daemon is a read-only replica; send writes to its writer"
             )
@@ -155,9 +163,9 @@ class Dispatcher:
             raise errors.BusyError("the daemon's queue is full")
         _check_reading(caller)
 
-    def _deduplicate(self, caller: Caller, request: Request, handler: Handler) -> Handler | None:
+    def _deduplicate(self, caller: Caller, request: Request) -> Handler | None:
         """The handler for a write that may be a resend. None if it joins its first copy."""
-        client, seq = request.client, request.seq
+        client, seq, handler = request.client, request.seq, self._handlers[type(request)]
         writing = self._writing.get(client, {})
         if seq in writing:
             callers = self._calls[writing[seq]].callers
@@ -179,7 +187,7 @@ class Dispatcher:
         return handler
 
     async def _in_turn(self, caller: Caller, handler: Handler, request: Request) -> Any:
-        async with caller.turns.setdefault((request.model, request.op), asyncio.Lock()):
+        async with self._turns.setdefault((caller, request.model, request.op), asyncio.Lock()):
             await asyncio.sleep(0)  # the reply before this one is counted among the unread
             _check_reading(caller)
             outcome = handler(self._registry, request)
@@ -220,14 +228,22 @@ class Dispatcher:
         self._meter.record(name, time.perf_counter() - call.began)
 
 
+def describe(cause: BaseException) -> Message:
+    """The `error` map of a reply.
+
+    >>> describe(errors.UnknownModelError("no such model", models=["default"]))
+    {'code': 'unknown_model', 'message': 'no such model', 'models': ['default']}
+    """
+    error = as_refusal(cause)
+    return {"code": error.code, "message": str(error)[:MAX_ERROR_LENGTH], **error.details}
+
+
 def _check_reading(caller: Caller) -> None:
     if not caller.is_reading():
         raise errors.BusyError("this connection is not reading its replies")
 
 
 async def _first_result(registry: Registry, request: Request) -> Any:
+    if isinstance(request, PredictThenLearn):  # its result is stored once its rows are learned
+        await registry.settled(request.model)
     return await registry.store.run(lambda db: receipts.result_of(db, request))
-
-
-def _unsupported(registry: Registry, request: Request) -> Any:
-    raise errors.UnsupportedError(f"this daemon has no handler for {request.op!r}")

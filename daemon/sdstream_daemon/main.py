@@ -8,15 +8,14 @@ import signal
 import sys
 from contextlib import AsyncExitStack, ExitStack
 
-import zmq
-
 from sdstream_daemon import systemd
 from sdstream_daemon.dispatch import Dispatcher
 from sdstream_daemon.faults import log
 from sdstream_daemon.fronts import endpoints
+from sdstream_daemon.fronts.descriptors import raise_file_limit
 from sdstream_daemon.fronts.keys import Keyring
 from sdstream_daemon.fronts.prometheus import serve_metrics
-from sdstream_daemon.fronts.zeromq import ZeroMQFront
+from sdstream_daemon.fronts.zeromq import serve_zeromq
 from sdstream_daemon.models import chores, lifecycle
 from sdstream_daemon.settings import Settings
 from sdstream_daemon.storage.directory import take_state_dir
@@ -43,6 +42,7 @@ def serve(settings: Settings) -> None:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     os.umask(0o077)
+    raise_file_limit()
     sys.setswitchinterval(SWITCH_SECONDS)
     for number in STOP_SIGNALS:
         # Until the daemon serves it has nothing to save, and a compile cannot be interrupted.
@@ -58,52 +58,45 @@ async def _run(settings: Settings) -> None:
         sockets = stack.enter_context(ExitStack())
         for endpoint in chosen:
             endpoint.reserve(sockets)
-        context = sockets.enter_context(zmq.Context[zmq.Socket[bytes]]())
+        http = None
+        if settings.http:
+            from sdstream_daemon.fronts.http import serve_http  # aiohttp is slow to import
+
+            http = await stack.enter_async_context(serve_http(settings, *settings.http))
         systemd.ask_for_time("loading models")
         registry = await stack.enter_async_context(lifecycle.running(settings))
         gc.freeze()  # a full collection of numba's objects would stop the server for 50 ms
-        meter, dispatcher = registry.meter, Dispatcher(registry, registry.meter, {})
-
-        guard = keyring.guard(context)
-        stack.push_async_callback(asyncio.wait, [guard])
-        stack.callback(guard.cancel)
-        routers = [endpoint.bind(context, settings, sockets) for endpoint in chosen]
+        dispatcher = Dispatcher(registry)
         if settings.metrics:
-            stack.callback(serve_metrics(registry, meter, *settings.metrics))
-        stale = meter.stale_seconds if settings.follow else None
-        fronts = [ZeroMQFront(r, dispatcher, keyring, stale, len(routers) < 2) for r in routers]
-
-        def tidy() -> None:
-            meter.sample()
-            registry.transfers.expire()
-            for front in fronts:
-                front.forget_idle_peers()
-
+            stack.callback(serve_metrics(registry, registry.meter, *settings.metrics))
         routine: list[chores.Chore] = [
-            ("tidying", 1.0, tidy),
+            ("sampling rates", 1.0, registry.meter.sample),
+            ("expiring transfers", 1.0, registry.transfers.expire),
             ("trimming receipts", 1.0, dispatcher.trim_receipts),
             ("expiring receipts", 3600.0, dispatcher.expire_receipts),
         ]
         if seconds := systemd.watchdog_seconds():
             routine.append(("the watchdog", seconds, systemd.feed_watchdog))
-        async with chores.doing(*routine):
-            await _serve_until_stopped(routers, keyring, len(registry.models))
-            for front in fronts:
-                front.stop_reading()
-            await dispatcher.close()
+        await stack.enter_async_context(chores.doing(*routine))
+        addresses = await stack.enter_async_context(
+            serve_zeromq(settings, chosen, dispatcher, keyring)
+        )
+        stack.push_async_callback(dispatcher.close)  # while the fronts can still send its replies
+
+        def reload() -> None:
+            keyring.reload()
+            if http:
+                http.tokens.reload()
+
+        loop, stop = asyncio.get_running_loop(), asyncio.Event()
+        for number in STOP_SIGNALS:
+            loop.add_signal_handler(number, stop.set)
+        loop.add_signal_handler(signal.SIGHUP, reload)
+        if http:
+            http.dispatcher = dispatcher
+        log.info("ready with %d model(s), listening on %s", len(registry.models), addresses)
+        systemd.notify("READY=1", f"STATUS=listening on {addresses}")
+        await stop.wait()
+        systemd.notify("STOPPING=1")
+        systemd.ask_for_time("saving models")
     log.info("stopped")
-
-
-async def _serve_until_stopped(
-    routers: list[zmq.Socket[bytes]], keyring: Keyring, n_models: int
-) -> None:
-    loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    for number in STOP_SIGNALS:
-        loop.add_signal_handler(number, stop.set)
-    loop.add_signal_handler(signal.SIGHUP, keyring.reload)
-    addresses = " ".join(router.getsockopt_string(zmq.LAST_ENDPOINT) for router in routers)
-    log.info("ready with %d model(s), listening on %s", n_models, addresses)
-    systemd.notify("READY=1", f"STATUS=listening on {addresses}")
-    await stop.wait()
-    systemd.notify("STOPPING=1")
-    systemd.ask_for_time("saving models")

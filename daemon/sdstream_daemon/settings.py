@@ -1,15 +1,10 @@
-"""What an operator can choose: for the daemon, and for each model's late labels."""
+"""What an operator can choose for the daemon."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sdstream.protocol.policy import DAY, Policy
-from sdstream.protocol.request import read_policy
-
-__all__ = ["DAY", "Policy", "Settings"]
-
-Policy.read = staticmethod(lambda fields: Policy().changed(read_policy(fields)))  # type: ignore[attr-defined]
+from sdstream.protocol.policy import Policy
 
 
 @dataclass(frozen=True)
@@ -34,5 +29,11 @@ class Settings:
     follow: str | None
     follow_key: Path | None
     follow_every: float
+    http: tuple[str, int] | None = None
+    http_read_token: tuple[Path, ...] = ()
+    http_write_token: tuple[Path, ...] = ()
+    http_cert: Path | None = None
+    http_key: Path | None = None
+    http_behind_proxy: bool = False
     model_settings: dict[str, Any] = field(default_factory=dict)
     policy: Policy = field(default_factory=Policy)

@@ -28,7 +28,7 @@ from sdstream.inputs.batches import (
 )
 from sdstream.inputs.rows import Label, Moment, Name, read_value
 from sdstream.protocol.errors import BadRequestError
-from sdstream.protocol.limits import MAX_BATCH_ROWS, MAX_CONTAINERS, check_rows, check_size
+from sdstream.protocol.limits import MAX_CONTAINERS, TOO_MANY_CONTAINERS, check_rows, check_size
 
 Message = dict[str, Any]
 
@@ -114,13 +114,10 @@ def decode_request(data: bytes) -> Any:
     except BadRequestError:
         if next(containers) <= MAX_CONTAINERS:
             raise
-    raise LimitError(
-        f"a message may hold {MAX_CONTAINERS:,} maps and arrays; "
-        f"the batch_rows limit is {MAX_BATCH_ROWS:,}"
-    )
+    raise LimitError(TOO_MANY_CONTAINERS)
 
 
-def field(message: Message, name: str, kind: type | tuple[type, ...], default: Any = ...) -> Any:
+def _field(message: Message, name: str, kind: type | tuple[type, ...], default: Any = ...) -> Any:
     """A field of exactly the given type. Nil counts as absent."""
     value = message.get(name)
     if value is None:
@@ -137,7 +134,7 @@ def _pack_array(array: NDArray[Any], dtype: str) -> bytes:
 
 
 def _unpack_array(message: Message, name: str, dtype: str, *shape: int) -> NDArray[Any]:
-    data = field(message, name, bytes)
+    data = _field(message, name, bytes)
     size = np.dtype(dtype).itemsize * shape[0] * (shape[1] if len(shape) > 1 else 1)
     if len(data) != size or min(shape) < 0:
         raise BadRequestError(f"the field {name!r} has {len(data)} bytes instead of {size}")
@@ -159,7 +156,7 @@ def pack_coded(coded: Coded[Any]) -> Message:
 def _unpack_coded(coded: object, n_rows: int, lowest: int) -> Coded[Any]:
     if not isinstance(coded, dict):
         raise BadRequestError("a coded column must be a map")
-    codes, values = _unpack_array(coded, "codes", "<i4", n_rows), field(coded, "values", tuple)
+    codes, values = _unpack_array(coded, "codes", "<i4", n_rows), _field(coded, "values", tuple)
     if len(values) > n_rows or (n_rows and not lowest <= codes.min() <= codes.max() < len(values)):
         raise BadRequestError("the codes of a column do not match its values")
     return Coded(codes, list(values))
@@ -173,6 +170,7 @@ def pack_batch(batch: Batch) -> Any:
         "names": batch.names,
         "numbers": _pack_array(batch.numbers, "<f8"),
         "texts": {column: pack_coded(coded) for column, coded in batch.texts.items()},
+        "declared": batch.declared,
         "dates": [name for name in batch.names if name in batch.dates],
     }
 
@@ -183,26 +181,27 @@ def unpack_batch(packed: Any) -> Batch:
         return read_batch(packed)
     if not isinstance(packed, dict):
         raise BadRequestError("a batch must be a table or an array of rows")
-    n_rows, names = field(packed, "rows", int), field(packed, "names", tuple)
+    n_rows, names = _field(packed, "rows", int), _field(packed, "names", tuple)
     check_rows(n_rows)
     numbers = _unpack_array(packed, "numbers", "<f8", n_rows, len(names))
-    texts = field(packed, "texts", dict, {})
+    texts = _field(packed, "texts", dict, {})
     if not all(type(column) is int and 0 <= column < len(names) for column in texts):
         raise BadRequestError("the keys of 'texts' must be column numbers")
     coded = {column: _unpack_coded(text, n_rows, -1) for column, text in texts.items()}
-    return read_table(names, numbers, coded, field(packed, "dates", tuple, ()))
+    dates, declared = _field(packed, "dates", tuple, ()), _field(packed, "declared", bool, False)
+    return read_table(names, numbers, coded, dates, declared=declared)
 
 
-def unpack_coded_labels(y: Any) -> Coded[Label]:
+def unpack_labels(y: Any) -> Coded[Label]:
     if isinstance(y, dict):
-        y = _unpack_coded(y, len(field(y, "codes", bytes)) // 4, 0)
+        y = _unpack_coded(y, len(_field(y, "codes", bytes)) // 4, 0)
     elif not isinstance(y, tuple | list):
         raise BadRequestError("labels must be an array, or coded")
     check_rows(len(y))
     return read_labels(y, len(y))
 
 
-def unpack_floats(w: Any) -> Floats | None:
+def unpack_weights(w: Any) -> Floats | None:
     if isinstance(w, bytes):
         w = _unpack_array({"w": w}, "w", "<f8", len(w) // 8)
     elif not isinstance(w, tuple | list):
@@ -211,26 +210,8 @@ def unpack_floats(w: Any) -> Floats | None:
     return read_weights(w, len(w))
 
 
-def unpack_labels(message: Message, n_rows: int) -> Coded[Label]:
-    y = field(message, "y", (tuple, dict))
-    return read_labels(y if isinstance(y, tuple) else _unpack_coded(y, n_rows, 0), n_rows)
-
-
 def pack_weights(weights: NDArray[np.float64] | None) -> bytes | None:
     return None if weights is None else _pack_array(weights, "<f8")
-
-
-def unpack_weights(message: Message, n_rows: int) -> NDArray[np.float64] | None:
-    w = field(message, "w", (tuple, bytes), None)
-    if isinstance(w, bytes):
-        w = _unpack_array(message, "w", "<f8", n_rows)
-    return None if w is None else read_weights(w, n_rows)
-
-
-def unpack_ids(message: Message) -> list[str]:
-    ids = field(message, "ids", tuple)
-    check_rows(len(ids))
-    return [__getattr__("read_id")(value) for value in ids]
 
 
 def pack_predictions(
@@ -254,13 +235,3 @@ def unpack_predictions(result: Message) -> tuple[list[Label], NDArray[np.float64
         return classes, _unpack_array(result, "proba", "<f8", n_rows, len(classes))
     best = _unpack_array(result, "best", "<i4", n_rows)
     return classes, (best[:, None] == np.arange(len(classes))).astype(np.float64)
-
-
-def __getattr__(name: str) -> Any:
-    """Names that have moved, until their users have too."""
-    import importlib
-
-    for module in ("limits", "addresses", "values") if not name.startswith("__") else ():
-        if hasattr(found := importlib.import_module(f"sdstream.protocol.{module}"), name):
-            return getattr(found, name)
-    raise AttributeError(name)

@@ -51,6 +51,12 @@ class BusyError(DaemonError):
     code, status = "busy", 429
 
 
+class UnavailableError(DaemonError):
+    """Over HTTP: the daemon is starting or stopping. Nothing was done: send the request again."""
+
+    code, status = "unavailable", 503
+
+
 class UnauthorizedError(DaemonError):
     """An HTTP request has no token that the daemon knows."""
 

@@ -1,6 +1,7 @@
 """The protocol's version and its stated limits."""
 
 from sdstream.errors import LimitError
+from sdstream.inputs.nesting import MAX_DEPTH
 from sdstream.inputs.rows import MAX_CLASSES, MAX_FEATURES, MAX_TEXT
 
 VERSION = 2
@@ -25,6 +26,7 @@ LIMITS = {
     "message_bytes": MAX_MESSAGE_BYTES,
     "batch_rows": MAX_BATCH_ROWS,
     "features": MAX_FEATURES,
+    "nesting": MAX_DEPTH,
     "text_length": MAX_TEXT,
     "classes": MAX_CLASSES,
     "id_length": MAX_ID_LENGTH,
@@ -33,6 +35,10 @@ LIMITS = {
     "bytes_in_flight": MAX_BYTES_IN_FLIGHT,
     "model_file_bytes": MAX_MODEL_FILE_BYTES,
 }
+TOO_MANY_CONTAINERS = (
+    f"a message may hold {MAX_CONTAINERS:,} maps and arrays; "
+    f"the batch_rows limit is {MAX_BATCH_ROWS:,}"
+)
 
 
 def check_size(n_bytes: int) -> None:

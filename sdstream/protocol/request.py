@@ -29,10 +29,9 @@ class Request(msgspec.Struct, kw_only=True, eq=False):
     client: bytes = b""
     seq: int = 0
     after: int | None = None
+    sent: Any = None  # the row `x` as it came, with the nulls that the checked one lacks
     prediction: Any = None  # its answer so far, which goes with the error if it is not stored
     previous: Any = None  # the future of the write named by `after`, if that was in progress
-    fields: Message = {}
-    data: bytes = b""
 
     def check_order(self) -> None:
         """Refuse early what a commit would refuse: a write that follows a failed one."""
@@ -51,11 +50,12 @@ class Form:
 
     def __init__(self, kind: type[Request]) -> None:
         self.kind = kind
-        common = {*WithPolicy.__struct_fields__} - ({"data"} if kind.op == "upload" else set())
+        common = WithPolicy.__struct_fields__
         own = [field for field in msgspec.structs.fields(kind) if field.name not in common]
         found = wires(kind)
         self.fields = {field.name: found[field.name] for field in own}
         self.defaults = {field.name: field.default for field in own if not field.required}
+        self.required = self.fields.keys() - self.defaults.keys()
         self.has_policy = issubclass(kind, WithPolicy)
 
     def read(self, message: Message) -> Request:
@@ -72,9 +72,11 @@ class Form:
         for name, wire in self.fields.items():
             if (value := get(name)) is not None:
                 values[name] = _read(name, wire, value)
-            elif name not in self.defaults:
+            elif name in self.required:
                 raise BadRequestError(f"the field {name!r} is missing")
-        return self.kind(model=model, client=client or b"", seq=seq, after=after, **values)
+        return self.kind(
+            model=model, client=client or b"", seq=seq, after=after, sent=get("x"), **values
+        )
 
 
 def is_seq(value: object) -> TypeGuard[int]:

@@ -143,6 +143,7 @@ class Summary(TypedDict):
     n_classes: int
     paused: bool
     damaged: bool
+    n_alerts: int
     revision: str
 
 
@@ -150,9 +151,17 @@ class Models(TypedDict):
     models: list[Summary]
 
 
+class Alert(TypedDict):
+    kind: str
+    feature: str | int | list[Any] | None
+    since: float
+    message: str
+
+
 class Stats(Summary):
     """The manual lists all of a model's figures."""
 
+    alerts: list[Alert]
     daemon: dict[str, Any]
 
 

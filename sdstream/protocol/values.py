@@ -146,9 +146,9 @@ Batch = Annotated[
     Wire(codec.unpack_batch, _array_of(_ROW | list[Any], "Rows, as maps or as arrays of values.")),
 ]
 Labels = Annotated[
-    batches.Coded[rows.Label], Wire(codec.unpack_coded_labels, _array_of(_LABEL, "One a row."))
+    batches.Coded[rows.Label], Wire(codec.unpack_labels, _array_of(_LABEL, "One a row."))
 ]
-Weights = Annotated[batches.Floats, Wire(codec.unpack_floats, _array_of(_WEIGHT, "One a row."))]
+Weights = Annotated[batches.Floats, Wire(codec.unpack_weights, _array_of(_WEIGHT, "One a row."))]
 Ids = Annotated[list[str], Wire(_read_ids, _array_of(_ID, "One a row."))]
 Values = Annotated[list[Any], Wire(_read_array, _array_of(float | bool | str, "Of the feature."))]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]

@@ -13,7 +13,7 @@ import pytest
 
 import sdstream
 from sdstream import InputError, LimitError, SDClassifier
-from sdstream.protocol import codec, errors
+from sdstream.protocol import errors, limits
 from sdstream_client import Client
 from tests.clients.helpers import rows_of, stream
 
@@ -84,7 +84,7 @@ def test_every_form_of_batch_comes_back_as_it_would_in_the_process(client, form)
 @pytest.mark.parametrize("fault", ["value", "label", "weight", "clash", "size"])
 def test_a_fault_in_the_last_row_of_a_split_batch_changes_nothing(client, fault):
     client.learn_one({"a": 1}, 7)
-    n = 2 * codec.MAX_BATCH_ROWS + 1
+    n = 2 * limits.MAX_BATCH_ROWS + 1
     X, y, w = [{"a": 1.0}] * n, ["x"] * n, [1] * n
     match fault:
         case "value":
@@ -168,13 +168,8 @@ def test_late_labels_are_joined_by_id(client):
     assert client.predict_one({"a": 1}, id="first") is None
     assert client.predict_proba_one({"a": 2}, id=2) == {}
     client.label("2", True)
-    assert client.stats()["rows_learned"] == 0
-    assert client.release() == 1
-    assert client.label_many(["first", 2, 3], [False] * 3) == [
-        "ok",
-        "already_learned",
-        "unknown_id",
-    ]
+    assert client.label_many(["first", 2, 3], [False] * 3) == ["ok", "ok", "unknown_id"]
+    assert (client.stats()["rows_learned"], client.release()) == (2, 0)
     with pytest.raises(errors.UnknownIdError):
         client.label(3, True)
 
@@ -215,7 +210,7 @@ def test_a_backup_is_an_archive_that_only_its_owner_can_read(client, tmp_path):
 
 def test_any_operation_can_be_called_by_name(client):
     assert client.call("learn", x={"a": 1}, y=1) == {"rows": 1}
-    assert client.hello()["limits"].items() >= codec.LIMITS.items()
+    assert client.hello()["limits"].items() >= limits.LIMITS.items()
 
 
 def test_threads_that_share_a_client_each_get_their_own_answers(client):

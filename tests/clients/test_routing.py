@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from sdstream import InputError
-from sdstream.protocol import codec, errors
+from sdstream.protocol import errors
+from sdstream.protocol.addresses import shard_of
 from sdstream_client import AsyncClient, Client, NoDaemonError
 from tests.clients.helpers import frozen, stream
 from tests.daemons import Daemon, eventually
@@ -30,11 +31,12 @@ def cluster(tmp_path_factory):
 
 
 def name_on(shard):
-    return next(name for n in NUMBERS if codec.shard_of(name := f"model-{n}", 2) == shard)
+    return next(name for n in NUMBERS if shard_of(name := f"model-{n}", 2) == shard)
 
 
 def predictions_by(daemon, model):
-    return Client(daemon.endpoint, model).stats()["daemon"]["operations"]["predict"]["requests"]
+    operations = Client(daemon.endpoint, model).stats()["daemon"]["operations"]
+    return operations.get("predict", {"requests": 0})["requests"]
 
 
 @pytest.fixture

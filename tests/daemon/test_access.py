@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from benchmarks.daemon.common import stream
-from sdstream.protocol import codec, errors
+from sdstream.protocol import errors
+from sdstream.protocol.addresses import shard_of
 from sdstream_cli.main import main
 from sdstream_client import Client
 from sdstream_daemon.fronts.endpoints import is_local
+from tests.daemon.measures import stream
 from tests.daemons import Daemon, eventually
 
 ROW = {"a": 1.0}
@@ -147,8 +148,8 @@ def test_a_replica_follows_over_curve_and_outlives_its_writer(keys):
 
 
 def test_a_shard_holds_only_its_own_names_and_remembers_which_it_is(tmp_path):
-    mine, also_mine, *_ = (name for name in "abcdefgh" if codec.shard_of(name, 2) == 0)
-    other = next(name for name in "abcdefgh" if codec.shard_of(name, 2) == 1)
+    mine, also_mine, *_ = (name for name in "abcdefgh" if shard_of(name, 2) == 0)
+    other = next(name for name in "abcdefgh" if shard_of(name, 2) == 1)
     flags = "--shard", "0/2", "--max-models", 1
     with Daemon(tmp_path, *flags) as daemon, Client(daemon.endpoint, mine) as client:
         client.learn_one(ROW, 1)

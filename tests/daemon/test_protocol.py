@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import sdstream
-from benchmarks.daemon import malformed
-from benchmarks.daemon.common import stream
-from sdstream.protocol import codec, errors
+from sdstream.protocol import errors, limits
 from sdstream.protocol.operations import OPERATIONS
+from tests.daemon import malformed
+from tests.daemon.measures import stream
 from tests.daemons import Plain, Refused
 
 PAGE = (Path(__file__).parents[2] / "docs" / "protocol.md").read_text()
@@ -112,12 +112,12 @@ def test_writes_that_wait_together_share_a_sync(call):
 
 
 def test_writes_may_come_out_of_order_within_the_window_but_not_beyond(call):
-    for seq in range(1000, 1000 + codec.REPLY_WINDOW - 1):
+    for seq in range(1000, 1000 + limits.REPLY_WINDOW - 1):
         call("learn", x=ROW, y=0, seq=seq)
     call("learn", x=ROW, y=0, seq=6)
     with pytest.raises(Refused, match="stale"):
         call("learn", x=ROW, y=0, seq=5)
-    assert call("stats")["rows_learned"] == codec.REPLY_WINDOW
+    assert call("stats")["rows_learned"] == limits.REPLY_WINDOW
 
 
 def test_the_writes_behind_a_refused_one_are_aborted(call):
@@ -132,7 +132,7 @@ def test_the_writes_behind_a_refused_one_are_aborted(call):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"X": [{}], "y": [0], "padding": bytes(codec.MAX_MESSAGE_BYTES)}, "message_bytes"),
+        ({"X": [{}], "y": [0], "padding": bytes(limits.MAX_MESSAGE_BYTES)}, "message_bytes"),
         ({"X": [{}] * 4_000_000, "y": [0]}, "maps and arrays"),
         ({"X": [{}] * 10_001, "y": [0] * 10_001}, "batch_rows"),
         ({"X": [dict.fromkeys(range(10_001), 1)], "y": [0]}, "features"),

@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from sdstream.protocol.errors import DaemonError
+from sdstream_client.access import NoDaemonError, ReplyTimeoutError
 from sdstream_client.client import Client
-from sdstream_client.link import NoDaemonError, ReplyTimeoutError
 from sdstream_client.writer import BufferedWriter
 
 if TYPE_CHECKING:

@@ -17,9 +17,14 @@ from typing import (
     overload,
 )
 
-from sdstream.protocol import codec
+from sdstream.protocol.addresses import DEFAULT_MODEL
 from sdstream.protocol.codec import Message
-from sdstream_client.link import Access, File, Plan
+from sdstream.protocol.keys import File
+from sdstream.protocol.operations import Import, form_of
+from sdstream.protocol.values import read_model_name
+from sdstream_client.access import Access
+from sdstream_client.connection import Connection
+from sdstream_client.link import Link, Plan
 from sdstream_client.routing import Reach, make_router
 
 if TYPE_CHECKING:
@@ -56,10 +61,12 @@ def _nothing(result: Message) -> Any:
 
 
 class BaseClient(abc.ABC):
+    _connection_type: type[Connection]
+
     def __init__(
         self,
         endpoint: str | Sequence[str] | None = None,
-        model: str = codec.DEFAULT_MODEL,
+        model: str = DEFAULT_MODEL,
         *,
         timeout: float | None = None,
         key: File | None = None,
@@ -84,8 +91,9 @@ class BaseClient(abc.ABC):
             In a cluster, how many seconds a replica may be behind and still answer predictions.
             With 0 the writer answers them all.
         """
-        self.model = codec.read_model_name(model)
-        self._router = make_router(endpoint, Access(timeout, key, server_key), max_stale)
+        self.model = read_model_name(model)
+        access = Access(timeout, key, server_key)
+        self._router = make_router(endpoint, access, self._connection_type, max_stale)
         self._options: dict[str, Any] = {
             "timeout": timeout,
             "key": key,
@@ -102,7 +110,7 @@ class BaseClient(abc.ABC):
         """A client for another model, on the same connections."""
         other = object.__new__(type(self))
         vars(other).update(vars(self))
-        other.model = codec.read_model_name(model)
+        other.model = read_model_name(model)
         other._origin = self._origin or self  # the connections close with their first client
         return other
 
@@ -113,7 +121,15 @@ class BaseClient(abc.ABC):
     @operation
     def call(self, /, op: str, **fields: Any) -> Plan[Any]:
         """Any operation of the protocol, with its fields and result as they are on the wire."""
-        return self._call("write", {"op": op, **fields}, dict)
+        message = {"op": op, "model": self.model, **fields}
+        kind = form_of(message).kind
+
+        def work(link: Link) -> Plan[Any]:
+            if kind.transfer or kind is Import:
+                message.setdefault("client", link.connection.transfer_id)
+            return link.call(message, kind.writes)
+
+        return self._router.to_writer(message["model"], work)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the settings only, so a client can be handed to another process."""

@@ -1,15 +1,106 @@
 """The blocking client."""
 
+import select
+import socket
+import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Self
 
-import zmq
-
+from sdstream_client.access import Access
+from sdstream_client.connection import TICK, Call, Connection
 from sdstream_client.learning import Learning
 from sdstream_client.link import PAUSE, Plan
 from sdstream_client.managing import Managing
 from sdstream_client.writer import BufferedWriter
+
+
+class SharedConnection(Connection):
+    """One of the waiting threads drives the socket for all, until its own call has ended."""
+
+    def __init__(self, endpoint: str, access: Access) -> None:
+        super().__init__(endpoint, access)
+        self._driving = threading.Lock()
+        self._sleepers: dict[Call, threading.Lock] = {}
+        self._bell: tuple[socket.socket, socket.socket] | None = None  # wakes the driver
+        self._is_polling = False
+
+    def wait(self, call: Call) -> None:
+        try:
+            while call.outcome is None:
+                if self._driving.acquire(blocking=False):
+                    self._drive(call)
+                else:
+                    self._sleep(call)
+        except BaseException:
+            self.abandon(call)
+            raise
+        finally:
+            self._sleepers.pop(call, None)
+            if self._sleepers and not self._driving.locked():
+                with suppress(KeyError):  # another thread was quicker
+                    self._sleepers.popitem()[1].release()
+
+    def abandon(self, call: Call) -> None:
+        super().abandon(call)
+        if self._driving.acquire(blocking=False):
+            try:
+                if self._dealer:
+                    self.flush()
+            finally:
+                self._driving.release()
+        else:
+            self._ring()
+
+    def wake(self, call: Call) -> None:
+        if alarm := self._sleepers.pop(call, None):
+            alarm.release()
+
+    def close(self) -> None:
+        if self._driving.acquire(blocking=False):
+            super().close()
+            for end in self._bell or ():
+                end.close()
+            self._bell = None
+            self._driving.release()
+
+    def _drive(self, call: Call) -> None:
+        try:
+            dealer = self.pump()
+            bell = self._bell = self._bell or socket.socketpair()
+            while call.outcome is None:
+                poller = select.poll()
+                poller.register(dealer.socket.fileno(), select.POLLIN)
+                poller.register(bell[0], select.POLLIN)
+                self._is_polling = True
+                if not self.has_work and (bell[0].fileno(), select.POLLIN) in poller.poll(
+                    TICK * 1000
+                ):
+                    bell[0].recv(4096)
+                self._is_polling = False
+                self.pump()
+        except BaseException:
+            if self._dealer:  # an interrupt may have lost a reply that another thread waits for
+                self._dealer.is_broken = True
+            raise
+        finally:
+            self._is_polling = False
+            self._driving.release()
+
+    def _sleep(self, call: Call) -> None:
+        alarm = threading.Lock()
+        alarm.acquire()
+        self._sleepers[call] = alarm
+        self._ring()
+        if call.outcome is None and self._driving.locked():
+            alarm.acquire(timeout=TICK)
+
+    def _ring(self) -> None:
+        if self._is_polling and self.has_work and (bell := self._bell):
+            self._is_polling = False
+            with suppress(OSError):  # closed meanwhile
+                bell[1].send(b"!")
 
 
 class Client(Learning, Managing):
@@ -17,23 +108,24 @@ class Client(Learning, Managing):
 
     Threads may share a client, and a forked child may go on using it. Calls ride out a restart of
     the daemon, and no write is applied twice.
+
+    >>> Client("tcp://127.0.0.1:7400", "fraud").for_model("churn")
+    Client('tcp://127.0.0.1:7400', model='churn')
     """
+
+    _connection_type = SharedConnection
 
     def _run(self, plan: Plan[Any]) -> Any:
         try:
-            socket = next(plan)
             while True:
-                frame = None
+                call = next(plan)
                 try:
-                    if socket is None:
+                    if call is None:
                         time.sleep(PAUSE)
                     else:
-                        frame = socket.recv()
-                except zmq.Again:
-                    pass
+                        call.connection.wait(call)
                 except BaseException as error:  # an interrupt: the plan says how far it got
                     plan.throw(error)
-                socket = plan.send(frame)
         except StopIteration as end:
             return end.value
 

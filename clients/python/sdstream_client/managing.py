@@ -1,43 +1,38 @@
 """The operations that make, watch, move and restore models."""
 
-import datetime as dt
+import io
 import os
 import tempfile
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
+from numbers import Integral
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, BinaryIO, TypedDict, Unpack
+from typing import Any, BinaryIO
 
 from sdstream.errors import InputError, LimitError
-from sdstream.inputs.rows import read_label
+from sdstream.inputs.rows import read_name, read_value
 from sdstream.persistence import modelfile
-from sdstream.protocol import codec
 from sdstream.protocol.codec import Message
 from sdstream.protocol.errors import BadRequestError
+from sdstream.protocol.keys import File
+from sdstream.protocol.limits import MAX_BATCH_ROWS, MAX_MODEL_FILE_BYTES
+from sdstream.protocol.request import POLICY_FIELDS, read_policy
 from sdstream_client.base import BaseClient, operation
-from sdstream_client.link import File, Link, Plan
+from sdstream_client.connection import new_client_id
+from sdstream_client.link import Link, Plan
 
 _PIECE_BYTES = 1 << 20
 _TRANSFER_TRIES = 3
 
-
-class Policy(TypedDict, total=False):
-    """How a model treats rows that wait for a label. A duration is seconds, or text like "90d"."""
-
-    retention: str | float | dt.timedelta | None
-    label_after: str | float | dt.timedelta | None
-    default_label: Any
-    score: bool | None
+Ask = Callable[[Message], Plan[Any]]
 
 
-def _fields(policy: Policy) -> Message:
-    if unknown := policy.keys() - Policy.__optional_keys__:
-        known = ", ".join(sorted(Policy.__optional_keys__))
+def _fields(policy: Message) -> Message:
+    if unknown := policy.keys() - POLICY_FIELDS.keys():
+        known = ", ".join(POLICY_FIELDS)
         raise InputError(f"{min(unknown)!r} is not part of a policy, which has {known}")
-    fields = {k: v.total_seconds() if isinstance(v, dt.timedelta) else v for k, v in policy.items()}
-    if fields.get("default_label") is not None:
-        fields["default_label"] = read_label(fields["default_label"])
-    return fields
+    return read_policy(policy)
 
 
 class Managing(BaseClient):
@@ -59,16 +54,16 @@ class Managing(BaseClient):
 
     @operation
     def create_model(
-        self, kind: str | None = None, settings: Message | None = None, **policy: Unpack[Policy]
+        self, kind: str | None = None, settings: Message | None = None, **policy: Any
     ) -> Plan[None]:
-        """Create the model. `settings` are the parameters of its kind, such as `size`."""
+        """Create the model. `settings` are the parameters of its kind, such as `entities`."""
         return self._call(
             "write", {"op": "create", "kind": kind, "settings": settings} | _fields(policy)
         )
 
     @operation
-    def configure(self, **policy: Unpack[Policy]) -> Plan[None]:
-        """Replace the model's whole policy for late labels."""
+    def configure(self, **policy: Any) -> Plan[None]:
+        """Change the given parts of the model's policy. None returns a part to its default."""
         return self._call("write", {"op": "configure"} | _fields(policy))
 
     @operation
@@ -80,6 +75,25 @@ class Managing(BaseClient):
     def release(self) -> Plan[int]:
         """Learn the labelled rows that wait for earlier ones. Returns how many there were."""
         return self._call("write", {"op": "release"}, itemgetter("rows"))
+
+    @operation
+    def erase(self, feature: Any, values: Iterable[Any] | Any) -> Plan[dict[str, int]]:
+        """Remove every trace of the events in which `feature` has one of these values.
+
+        Returns how many `events` and `log_rows` were removed, and how many `snapshots` rewritten.
+        """
+        name = read_name(feature)
+        single = isinstance(values, str | bytes) or not isinstance(values, Iterable)
+        checked = [
+            value if isinstance(value, str | Integral) else read_value(name, value)
+            for value in ([values] if single else values)
+        ]
+        counts: Counter[str] = Counter()
+        for start in range(0, len(checked) or 1, MAX_BATCH_ROWS):
+            part = checked[start : start + MAX_BATCH_ROWS]
+            message = {"op": "erase", "feature": name, "values": part}
+            counts.update((yield from self._call("write", message, dict)))
+        return dict(counts)
 
     @operation
     def pause(self) -> Plan[None]:
@@ -109,26 +123,27 @@ class Managing(BaseClient):
     @operation
     def export_model(self, path: File | None = None) -> Plan[bytes]:
         """The model's file, which is also saved at `path` if one is given."""
-        data: bytes = yield from self._call("read", {"op": "export"}, itemgetter("data"))
+        file = io.BytesIO()
+        yield from self._transfer(lambda call: _download(call, file, op="export", pieces=True))
+        data = file.getvalue()
         if path is not None:
             modelfile.write_atomically(path, data)
         return data
 
     @operation
     def import_model(
-        self, source: File | bytes, replace: bool = False, **policy: Unpack[Policy]
+        self, source: File | bytes, replace: bool = False, **policy: Any
     ) -> Plan[None]:
         """Serve a model file, or the bytes of one, under this client's model name."""
         size = len(source) if isinstance(source, bytes) else Path(source).stat().st_size
-        if size > codec.MAX_MODEL_FILE_BYTES:
+        if size > MAX_MODEL_FILE_BYTES:
             raise LimitError(
-                f"{size:,} bytes are over the model_file_bytes limit "
-                f"of {codec.MAX_MODEL_FILE_BYTES:,}"
+                f"{size:,} bytes are over the model_file_bytes limit of {MAX_MODEL_FILE_BYTES:,}"
             )
         data = source if isinstance(source, bytes) else Path(source).read_bytes()
         last = {"op": "import", "size": len(data), "replace": replace} | _fields(policy)
 
-        def upload(call: Callable[[Message], Plan[Any]]) -> Plan[None]:
+        def upload(call: Ask) -> Plan[None]:
             for offset in range(0, len(data) or 1, _PIECE_BYTES):
                 piece = data[offset : offset + _PIECE_BYTES]
                 yield from call({"op": "upload", "offset": offset, "data": piece})
@@ -144,34 +159,35 @@ class Managing(BaseClient):
             partial = Path(folder, target.name)
             partial.touch(0o600)
             with partial.open("wb") as file:
-                yield from self._transfer(lambda call: _download(call, file))
+                yield from self._transfer(lambda call: _download(call, file, op="backup"))
                 file.flush()
                 os.fsync(file)
             partial.replace(target)
 
-    def _transfer(
-        self, steps: Callable[[Callable[[Message], Plan[Any]]], Plan[None]]
-    ) -> Plan[None]:
-        """Run the requests of a transfer on one link. A restart forgets it, so it starts again."""
+    def _transfer(self, steps: Callable[[Ask], Plan[None]]) -> Plan[None]:
+        """Run the requests of a transfer. A restart forgets it, so it starts again."""
 
         def work(link: Link) -> Plan[None]:
+            common = {"model": self.model, "client": new_client_id()}
+
             def call(message: Message) -> Plan[Any]:
-                return link.call(message | {"model": self.model}, writes=True)
+                return link.call(message | common, writes=True)
 
             for tries_left in reversed(range(_TRANSFER_TRIES)):
-                reconnections = link.reconnections
+                reconnections = link.connection.reconnections
                 try:
                     return (yield from steps(call))
                 except BadRequestError:
-                    if link.reconnections == reconnections or not tries_left:
+                    if link.connection.reconnections == reconnections or not tries_left:
                         raise
 
         return self._router.to_writer(self.model, work)
 
 
-def _download(call: Callable[[Message], Plan[Any]], file: BinaryIO) -> Plan[None]:
+def _download(call: Ask, file: BinaryIO, **first: Any) -> Plan[None]:
     file.seek(0)
     file.truncate()
-    size = (yield from call({"op": "backup"}))["size"]
-    while file.tell() < size:
+    ready = yield from call(first)
+    file.write(ready.get("data", b""))
+    while file.tell() < ready.get("size", 0):
         file.write((yield from call({"op": "download", "offset": file.tell()}))["data"])

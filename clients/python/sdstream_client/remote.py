@@ -1,6 +1,7 @@
 """A river estimator whose model lives in a daemon."""
 
 import contextlib
+import inspect
 import os
 import threading
 import uuid
@@ -14,8 +15,8 @@ from river import base
 from sdstream.inputs.batches import read_batch
 from sdstream.inputs.frames import labels_like, probabilities_like
 from sdstream.protocol.errors import DaemonError, ModelExistsError, UnknownModelError
+from sdstream.protocol.keys import File
 from sdstream_client.client import Client
-from sdstream_client.link import File
 
 
 class RemoteClassifier(base.Classifier):
@@ -111,6 +112,12 @@ class RemoteClassifier(base.Classifier):
             lambda: probabilities_like(X, [], _no_classes(X)),
         )
 
+    def reasons_one(self, x: Any, top: int = 5) -> Any:
+        return self.client.reasons_one(x, top)
+
+    def reasons_many(self, X: Any, top: int = 5) -> Any:
+        return self.client.reasons_many(X, top)
+
     def explain_one(self, x: Any, top: int = 5) -> Any:
         return self.client.explain_one(x, top)
 
@@ -125,7 +132,10 @@ class RemoteClassifier(base.Classifier):
 
     def __getstate__(self) -> tuple[dict[str, Any], bytes | None]:
         owns_model = self.model is None and self._exists
-        return self._get_params(), self._client.export_model() if owns_model else self._unpickled
+        parameters = {
+            name: getattr(self, name) for name in inspect.signature(RemoteClassifier).parameters
+        }
+        return parameters, self._client.export_model() if owns_model else self._unpickled
 
     def __setstate__(self, state: tuple[dict[str, Any], bytes | None]) -> None:
         RemoteClassifier.__init__(self, **state[0])

@@ -1,6 +1,5 @@
 """Which daemon gets a request: the only one, or in a cluster the model's writer or a replica."""
 
-import contextlib
 import itertools
 import os
 import threading
@@ -9,72 +8,56 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from sdstream.errors import InputError
-from sdstream.protocol import codec
+from sdstream.protocol.addresses import default_endpoint, shard_of
 from sdstream.protocol.codec import Message
 from sdstream.protocol.errors import DaemonError, ForbiddenError, UnknownModelError
-from sdstream_client.link import PAUSE, Access, Link, NoDaemonError, Plan, ReplyTimeoutError
+from sdstream_client.access import Access, NoDaemonError, ReplyTimeoutError
+from sdstream_client.connection import Call, Connection
+from sdstream_client.link import PAUSE, Link, Plan
 
 T = TypeVar("T")
 Work: TypeAlias = Callable[[Link], Plan[T]]
 # Any daemon with the model answers an "ask"; only its writer takes a "read" or a "write".
 Reach: TypeAlias = Literal["ask", "read", "write"]
 
-HASTE = 1.0  # seconds of silence after which a prediction goes to another daemon
+FAILOVER_SECONDS = 1.0  # seconds of silence after which a prediction goes to another daemon
 REFUSAL_SECONDS = 5.0
 
 
 class Router:
-    """Routes to a single daemon.
+    """Routes to a single daemon."""
 
-    Each operation borrows a link for itself. That is all it takes to share a client between
-    threads and tasks, and a long batch holds up nobody else.
-    """
-
-    def __init__(self, endpoints: Sequence[str], access: Access) -> None:
-        self.endpoints = endpoints
-        self.access = access
+    def __init__(self, endpoints: Sequence[str], access: Access, kind: type[Connection]) -> None:
+        self.endpoints, self.access, self._kind = endpoints, access, kind
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         self._pid = os.getpid()
-        self._idle: dict[str, list[Link]] = {endpoint: [] for endpoint in self.endpoints}
+        self._connections: dict[tuple[str, object], Connection] = {}
 
     def _check_fork(self) -> None:
-        # The parent's links, and so its client ids, are dropped. pyzmq leaves their sockets open.
+        # The parent's connections and client ids are dropped. pyzmq leaves their sockets open.
         if self._pid != os.getpid():
             self._start_afresh()
 
-    def _borrow(self, endpoint: str) -> Link:
+    def _connection(self, endpoint: str) -> Connection:
         self._check_fork()
-        try:
-            return self._idle[endpoint].pop()
-        except IndexError:
-            return Link(endpoint, self.access)
-
-    def _give_back(self, link: Link) -> None:
-        if link.unanswered or link.replies:
-            link.close()
-        else:
-            self._idle[link.endpoint].append(link)
+        key = endpoint, self._kind.scope()
+        if key not in self._connections:
+            for other, connection in list(self._connections.items()):
+                if connection.is_obsolete and self._connections.pop(other, None):
+                    connection.close()
+            self._connections.setdefault(key, self._kind(endpoint, self.access))
+        return self._connections[key]
 
     def use(self, endpoint: str, work: Work[T]) -> Plan[T]:
-        link = self._borrow(endpoint)
-        try:
-            return (yield from work(link))
-        finally:
-            link.haste = None
-            self._give_back(link)
+        return (yield from work(Link(self._connection(endpoint))))
 
     def call(self, message: Message, reach: Reach, answer: Callable[[Any], T]) -> Plan[T]:
-        """One request. A prompt reply needs no plan within this one, which is measurably faster."""
-        link = self._borrow(self.endpoints[0])
-        try:
-            seq = link.send(message, reach == "write")
-            if data := (yield link.socket):
-                link.receive(data)
-            return answer(link.take(seq) if link.replies else (yield from link.result(seq)))
-        finally:
-            self._give_back(link)
+        """One request. It needs no plan within this one, which is measurably faster."""
+        call = self._connection(self.endpoints[0]).send(message, reach == "write")
+        yield call
+        return answer(call.result())
 
     def to_writer(self, model: str, work: Work[T]) -> Plan[T]:
         return self.use(self.endpoints[0], work)
@@ -88,10 +71,8 @@ class Router:
 
     def close(self) -> None:
         self._check_fork()
-        for idle in self._idle.values():
-            with contextlib.suppress(IndexError):
-                while True:
-                    idle.pop().close()
+        for connection in list(self._connections.values()):
+            connection.close()
 
 
 class Role(NamedTuple):
@@ -102,21 +83,23 @@ class Role(NamedTuple):
 class ClusterRouter(Router):
     """Routes among a cluster's daemons, by what each says of itself.
 
-    A daemon that has not answered yet, or has failed, has a `hello` waiting for it on a link of its
-    own. It gets predictions again once it answers that, so no caller waits to find out.
+    A daemon that has not answered yet, or has failed, has a `hello` waiting for it on a connection
+    of its own. It gets predictions again once it answers that, so no caller waits to find out.
     """
 
-    def __init__(self, endpoints: Sequence[str], access: Access, max_stale: float) -> None:
+    def __init__(
+        self, endpoints: Sequence[str], access: Access, kind: type[Connection], max_stale: float
+    ) -> None:
         self._max_stale = max_stale
         self._roles: dict[str, Role] = {}
         self._n_shards = 0
         self._turns = itertools.count(os.urandom(1)[0])
-        super().__init__(endpoints, access)
+        super().__init__(endpoints, access, kind)
 
     def _start_afresh(self) -> None:
         super()._start_afresh()
         self._lock = threading.RLock()
-        self._probes: dict[str, Link] = {}
+        self._probes: dict[str, Call] = {}
         self._up: dict[int, list[str]] = {}  # by shard
         self._suspects = set(self.endpoints)
         self._refusals: dict[str, tuple[DaemonError, float]] = {}  # with when to ask again
@@ -137,20 +120,19 @@ class ClusterRouter(Router):
                     self._refusals[endpoint] = error, now + REFUSAL_SECONDS
                     hello = None
                 if hello or endpoint in self._refusals:
-                    self._probes.pop(endpoint).close()
+                    self._probes.pop(endpoint).connection.discard()
                 if hello:
                     self._admit(endpoint, hello)
             self._next_look = now + PAUSE * len(self._suspects)
 
     def _probe(self, endpoint: str) -> Message | None:
         if not (probe := self._probes.get(endpoint)):
-            probe = self._probes[endpoint] = Link(endpoint, self.access)
-            probe.send({"op": "hello"})
-        if probe.socket.poll(0):
-            probe.receive(probe.socket.recv())
-        else:
-            probe.mend()
-        return probe.take(probe.seq) if probe.replies else None
+            probe = self._probes[endpoint] = Connection(endpoint, self.access).send({"op": "hello"})
+        probe.connection.pump()
+        if isinstance(probe.outcome, NoDaemonError | ReplyTimeoutError):
+            self._probes.pop(endpoint).connection.discard()
+            return None
+        return None if probe.outcome is None else probe.result()
 
     def _admit(self, endpoint: str, hello: Message) -> None:
         shard, n_shards = hello["shard"]
@@ -176,7 +158,7 @@ class ClusterRouter(Router):
         return next((place for place, role in self._roles.items() if role == (True, shard)), None)
 
     def _shard(self, model: str) -> int:
-        return codec.shard_of(model, self._n_shards or 1)
+        return shard_of(model, self._n_shards or 1)
 
     def _wait(self, since: float, wanted: str) -> Plan[None]:
         """Pause, unless it is time to give up."""
@@ -221,7 +203,7 @@ class ClusterRouter(Router):
         behind = set()  # replicas that lack the model, or whose copy is too old
 
         def attempt(link: Link) -> Plan[tuple[T, float | None]]:
-            link.haste = HASTE if len(choices) > 1 else self.access.patience(True)
+            link.failover = FAILOVER_SECONDS if len(choices) > 1 else self.access.patience(True)
             return (yield from work(link)), link.stale_seconds
 
         self._look()
@@ -247,11 +229,13 @@ class ClusterRouter(Router):
         super().close()
         with self._lock:
             while self._probes:
-                self._probes.popitem()[1].close()
+                self._probes.popitem()[1].connection.discard()
 
 
-def make_router(endpoint: str | Sequence[str] | None, access: Access, max_stale: float) -> Router:
-    given = codec.default_endpoint() if endpoint is None else endpoint
+def make_router(
+    endpoint: str | Sequence[str] | None, access: Access, kind: type[Connection], max_stale: float
+) -> Router:
+    given = default_endpoint() if endpoint is None else endpoint
     listed = given.split(",") if isinstance(given, str) else given
     endpoints = list(dict.fromkeys(one.strip() for one in listed))
     if not endpoints:
@@ -259,5 +243,5 @@ def make_router(endpoint: str | Sequence[str] | None, access: Access, max_stale:
     if not max_stale >= 0:
         raise InputError(f"max_stale must be 0 seconds or more, not {max_stale!r}")
     if len(endpoints) == 1:
-        return Router(endpoints, access)
-    return ClusterRouter(endpoints, access, max_stale)
+        return Router(endpoints, access, kind)
+    return ClusterRouter(endpoints, access, kind, max_stale)

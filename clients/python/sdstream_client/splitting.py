@@ -1,5 +1,6 @@
 """Batches of any size: checked whole, cut into chunks, pipelined, and their answers joined."""
 
+import hashlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,17 +11,20 @@ from numpy.typing import NDArray
 
 from sdstream.errors import InputError, LimitError
 from sdstream.inputs.batches import Batch, Coded, Floats, Table
-from sdstream.inputs.rows import Label
-from sdstream.protocol import codec
+from sdstream.inputs.rows import Label, sorted_labels
+from sdstream.protocol import codec, limits
 from sdstream.protocol.codec import Message
 from sdstream.protocol.errors import DaemonError, IdConflictError, StaleRequestError
+from sdstream.protocol.values import read_id
+from sdstream_client.connection import Call, new_client_id
 from sdstream_client.link import Link, Plan
 
 WINDOW = 4  # chunks in flight: the daemon stores the next ones while it learns the first
 
-_LARGEST_CHUNK = codec.MAX_MESSAGE_BYTES // 2
+_LARGEST_CHUNK = limits.MAX_MESSAGE_BYTES // 2
 _FEWEST_ROWS = 256  # each column costs time in every chunk, so wide tables get larger chunks
-_FRAMING = 1024
+_MOST_LABELS = 500  # a request is one transaction, and predictions with ids wait behind it
+_FRAMING = 2048
 
 
 @dataclass
@@ -46,22 +50,30 @@ class Rows:
         if not self.n_rows:
             return [slice(0, 0)]
         header, sizes = self._sizes()
-        room = codec.MAX_MESSAGE_BYTES - header
+        room = limits.MAX_MESSAGE_BYTES - header
         if sizes.max() > room:
             raise LimitError(
                 f"row {sizes.argmax():,} alone is over the message_bytes limit "
-                f"of {codec.MAX_MESSAGE_BYTES:,}"
+                f"of {limits.MAX_MESSAGE_BYTES:,}"
             )
         ends = np.cumsum(sizes)
-        wanted = max(codec.CHUNK_BYTES, _FEWEST_ROWS * int(ends[-1]) // self.n_rows)
+        wanted = max(limits.CHUNK_BYTES, _FEWEST_ROWS * int(ends[-1]) // self.n_rows)
         budget = min(wanted, _LARGEST_CHUNK, room)
+        most_rows = _MOST_LABELS if self.batch is None else limits.MAX_BATCH_ROWS
         chunks, start = [], 0
         while start < self.n_rows:
             fits = int(ends.searchsorted(ends[start] - sizes[start] + budget, "right"))
-            stop = min(max(fits, start + 1), start + codec.MAX_BATCH_ROWS)
+            stop = min(max(fits, start + 1), start + most_rows)
             chunks.append(slice(start, stop))
             start = stop
         return chunks
+
+    def digest(self, chunks: list[slice]) -> str:
+        """Stands for these rows, labels and weights in this form, in any process."""
+        digest = hashlib.sha256()
+        for chunk in chunks:
+            digest.update(codec.encode(self.fields(chunk)))
+        return digest.hexdigest()[:32]
 
     def _sizes(self) -> tuple[int, NDArray[np.int64]]:
         """Upper bounds on the bytes that each chunk takes, and on those that each row adds."""
@@ -91,7 +103,7 @@ def read_ids(ids: Iterable[Any], batch: Batch | None = None) -> list[str]:
     if isinstance(ids, str | bytes):
         raise InputError("ids must be a list or column with one id for each row")
     given = ids if isinstance(ids, Sequence | Iterator) else np.asarray(ids).tolist()
-    checked = [codec.read_id(value) for value in given]
+    checked = [read_id(value) for value in given]
     if batch is not None and len(checked) != len(batch):
         raise InputError(f"there are {len(batch):,} rows but {len(checked):,} ids")
     if batch is not None and len(set(checked)) < len(checked):
@@ -111,33 +123,33 @@ def pipeline(
     A write that is cut off raises an error with two counts. The first `acknowledged` rows are
     stored, the next `in_doubt` rows may be, and the rest are not.
     """
-    waiting: deque[int] = deque()
+    waiting: deque[Call] = deque()
     results: list[Message] = []
-    seq, n_sent = None, 0
+    n_sent, after = 0, None
+    if writes and len(chunks) > 1:  # other calls' writes must not push `after` out of the receipts
+        request = request | {"client": new_client_id()}
     try:
         while len(results) < len(chunks):
-            held = sum(map(len, link.unanswered.values()))
-            has_room = held + codec.MAX_MESSAGE_BYTES <= codec.MAX_BYTES_IN_FLIGHT
-            if n_sent < len(chunks) and len(waiting) < WINDOW and has_room:
-                message = request | rows.fields(chunks[n_sent]) | {"after": seq if writes else None}
-                n_sent += 1
-                seq = link.send(message, writes)
-                waiting.append(seq)
+            if n_sent < len(chunks) and len(waiting) < WINDOW:
+                chunk = chunks[n_sent]
+                message = request | rows.fields(chunk) | {"after": after}
+                if "once" in request:
+                    message["once"] = request["once"] | {"offset": chunk.start}
+                waiting.append(link.send(message, writes))
+                n_sent, after = n_sent + 1, waiting[-1].seq if writes else None
             else:
-                try:
-                    results.append((yield from link.result(waiting[0])))
-                except StaleRequestError:
-                    results.append({})  # the chunk was stored, and only its reply is lost
-                    if request["op"] != "learn_many":
-                        raise
+                results.append((yield from link.result(waiting[0])))
                 waiting.popleft()
     except BaseException as error:
+        answered = bool(waiting) and isinstance(waiting[0].outcome, dict)
+        for call in waiting:
+            link.connection.abandon(call)
         if writes:
             done = chunks[len(results) - 1].stop if results else 0
             refused = (
                 isinstance(error, DaemonError)
                 and not isinstance(error, StaleRequestError)
-                and (waiting[0] not in link.unanswered or not link.was_admitted)
+                and (answered or not link.connection.was_admitted)
             )
             sent = chunks[n_sent - 1].stop if n_sent and not refused else done
             _report(error, done, sent - done, rows.n_rows)
@@ -161,11 +173,11 @@ def join_predictions(results: list[Message]) -> tuple[list[Label], Floats]:
     parts = [codec.unpack_predictions(result) for result in results]
     if len(parts) == 1:
         return parts[0]
-    classes = Coded.of([label for known, _ in parts for label in known])
-    columns = {label: j for j, label in enumerate(classes.values)}
+    classes = sorted_labels({label: None for known, _ in parts for label in known})
+    columns = {label: j for j, label in enumerate(classes)}
     joined = np.zeros((sum(len(proba) for _, proba in parts), len(columns)))
     start = 0
     for known, proba in parts:
         joined[start : start + len(proba), [columns[label] for label in known]] = proba
         start += len(proba)
-    return classes.values, joined
+    return classes, joined

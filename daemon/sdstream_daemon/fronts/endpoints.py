@@ -10,10 +10,11 @@ from typing import Self
 
 import zmq
 
-from sdstream.protocol import codec
+from sdstream.protocol import limits
+from sdstream.protocol.addresses import default_endpoint
+from sdstream.protocol.keys import read_key_pair
 from sdstream_daemon import systemd
 from sdstream_daemon.faults import StartError
-from sdstream_daemon.fronts.keys import read_key_pair
 from sdstream_daemon.settings import Settings
 from sdstream_daemon.storage.directory import lock
 
@@ -84,15 +85,13 @@ class Endpoint:
             probe.setblocking(False)
             if probe.connect_ex(str(path)) == 0:
                 raise StartError(f"another program is already listening on {path}")
+        stack.callback(path.unlink, missing_ok=True)
 
-    def bind(
-        self, context: zmq.Context[zmq.Socket[bytes]], settings: Settings, stack: ExitStack
-    ) -> zmq.Socket[bytes]:
-        router = stack.enter_context(context.socket(zmq.ROUTER))
+    def bind(self, router: zmq.Socket[bytes], settings: Settings) -> None:
         router.linger = LINGER_MS
         # A request somewhat over the limit is still read, so that it can be refused by name.
-        router.maxmsgsize = 2 * codec.MAX_MESSAGE_BYTES
-        router.rcvhwm, router.sndhwm = RECEIVE_QUEUE, 4 * codec.MAX_IN_FLIGHT
+        router.maxmsgsize = 2 * limits.MAX_MESSAGE_BYTES
+        router.rcvhwm, router.sndhwm = RECEIVE_QUEUE, 4 * limits.MAX_IN_FLIGHT
         router.backlog = 1024
         router.tcp_keepalive = 1
         router.ipv6 = "[" in self.address
@@ -109,15 +108,13 @@ class Endpoint:
             raise StartError(f"cannot listen on {self.address}: {error}") from None
         if self.path:
             self.path.chmod(settings.socket_mode)
-            stack.callback(self.path.unlink, missing_ok=True)
-        return router
 
 
 def chosen(settings: Settings) -> list[Endpoint]:
     endpoints = [Endpoint.inherited(descriptor) for descriptor in systemd.listeners()]
     passed = {endpoint.address for endpoint in endpoints}
     endpoints += [Endpoint(address) for address in settings.bind if address not in passed]
-    endpoints = endpoints or [Endpoint(codec.default_endpoint())]
+    endpoints = endpoints or [Endpoint(default_endpoint())]
     for endpoint in endpoints:
         endpoint.check(settings)
     return endpoints

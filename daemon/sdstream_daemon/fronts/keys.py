@@ -8,7 +8,7 @@ import zmq.asyncio
 from zmq.utils import z85
 
 from sdstream.errors import InputError
-from sdstream.protocol.keys import read_key_pair, read_public_key  # noqa: F401
+from sdstream.protocol.keys import read_public_key
 from sdstream_daemon.dispatch import Access
 from sdstream_daemon.faults import StartError, log
 from sdstream_daemon.settings import Settings

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import msgpack
 import zmq
@@ -13,7 +13,11 @@ from sdstream.protocol.codec import Message
 from sdstream.protocol.limits import MAX_IN_FLIGHT
 from sdstream.protocol.request import check_version, is_seq
 from sdstream_daemon.dispatch import Access, Caller, Dispatcher
+from sdstream_daemon.fronts.descriptors import Gate
+from sdstream_daemon.fronts.endpoints import Endpoint
 from sdstream_daemon.fronts.keys import Keyring
+from sdstream_daemon.models import chores
+from sdstream_daemon.settings import Settings
 
 READING_SECONDS = 0.001  # before the loop gets a turn
 MAX_UNREAD_BYTES = 32 << 20  # of one connection's replies
@@ -51,28 +55,23 @@ class Peer(Caller):
 
 class ZeroMQFront:
     def __init__(
-        self,
-        socket: Socket,
-        dispatcher: Dispatcher,
-        keyring: Keyring,
-        stale_seconds: Callable[[], float | None] | None,
-        alone: bool,
+        self, socket: Socket, dispatcher: Dispatcher, keyring: Keyring, alone: bool
     ) -> None:
-        """A replica gives `stale_seconds`. `alone` says that the daemon has no other front."""
-        self._socket, self._dispatcher, self._stale_seconds = socket, dispatcher, stale_seconds
+        """`alone` says that the daemon has no other front."""
+        self._socket, self._dispatcher = socket, dispatcher
         self._keyring = keyring if socket.curve_server else None
         self._alone = alone
         self._loop = asyncio.get_running_loop()
         self._peers: dict[bytes, Peer] = {}
         self._with_mail: list[Peer] = []
-        self._is_open, self._is_scheduled = True, False
+        self._is_scheduled = False
         socket.rcvtimeo = round(READING_SECONDS * 1000)
         self._loop.add_reader(socket.fileno(), self._read)
         self._schedule()
 
-    def stop_reading(self) -> None:
+    def close(self) -> None:
         self._loop.remove_reader(self._socket.fileno())
-        self._is_open = False
+        self._send_gathered()
 
     def forget_idle_peers(self) -> None:
         self._peers = {
@@ -82,8 +81,8 @@ class ZeroMQFront:
         }
 
     def reply(self, peer: Peer, reply: Message) -> None:
-        if self._stale_seconds:
-            reply["stale_seconds"] = self._stale_seconds()
+        if self._dispatcher.is_replica:
+            reply["stale_seconds"] = self._dispatcher.stale_seconds()
         data = codec.encode(reply)
         if peer.gathers and len(data) < LARGE_REPLY:
             if not peer.outbox:
@@ -112,7 +111,7 @@ class ZeroMQFront:
         socket, dispatcher = self._socket, self._dispatcher
         self._send_gathered()
         deadline, lingers = time.perf_counter() + READING_SECONDS, False
-        while self._is_open:
+        while dispatcher.is_open:
             try:
                 identity = socket.recv(0 if lingers else _NOW)
             except zmq.Again:
@@ -149,7 +148,7 @@ class ZeroMQFront:
                     f"a frame must hold a map, or an array of 1 to {MAX_IN_FLIGHT} maps"
                 )
         except Exception as error:
-            return self._dispatcher.refuse(peer, _find_seq(data or b""), error)
+            return self._dispatcher.refuse(peer, find_seq(data or b""), error)
         size = len(data) // len(messages)
         for message in messages:
             try:
@@ -158,7 +157,7 @@ class ZeroMQFront:
                 seq = message.get("seq") if type(message) is dict else None
                 self._dispatcher.refuse(peer, seq if is_seq(seq) else None, error)
             else:
-                self._dispatcher.dispatch(peer, message, size, data)
+                self._dispatcher.dispatch(peer, message, size)
 
     def _send_gathered(self) -> None:
         while self._with_mail:
@@ -175,7 +174,29 @@ class ZeroMQFront:
             peer.unread.append((self._socket.send(data, _NOW, copy=False, track=True), len(data)))
 
 
-def _find_seq(data: bytes) -> int | None:
+@asynccontextmanager
+async def serve_zeromq(
+    settings: Settings, endpoints: list[Endpoint], dispatcher: Dispatcher, keyring: Keyring
+) -> AsyncIterator[str]:
+    """Listen, and give the addresses."""
+    async with AsyncExitStack() as stack:
+        context = stack.enter_context(zmq.Context[Socket]())
+        guard = keyring.guard(context)
+        stack.push_async_callback(asyncio.wait, [guard])
+        stack.callback(guard.cancel)
+        routers = [stack.enter_context(context.socket(zmq.ROUTER)) for _ in endpoints]
+        stack.callback(Gate(routers).close)
+        alone, routine = len(routers) == 1 and not settings.http, []
+        for endpoint, router in zip(endpoints, routers, strict=True):
+            endpoint.bind(router, settings)
+            front = ZeroMQFront(router, dispatcher, keyring, alone)
+            stack.callback(front.close)
+            routine.append(("forgetting idle peers", 1.0, front.forget_idle_peers))
+        async with chores.doing(*routine):
+            yield " ".join(router.getsockopt_string(zmq.LAST_ENDPOINT) for router in routers)
+
+
+def find_seq(data: bytes) -> int | None:
     """The `seq` of a request that may be wrong in any other way. Nothing else is decoded."""
     with suppress(ValueError, TypeError, OverflowError, msgpack.OutOfData):
         unpacker = msgpack.Unpacker(max_array_len=0, max_map_len=0)

@@ -5,7 +5,7 @@ A receipt lasts a day. The parts of a batch that was sent with `once` are kept w
 
 import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -82,14 +82,8 @@ def result_of(db: Db, request: Request) -> Any:
     return codec.decode(found[0])
 
 
-def earlier_result(db: Db, request: Request) -> Any:
-    return None
-
-
-def add(db: Db, results: Any, old: Any = ...) -> None:
+def add(db: Db, results: Iterable[tuple[Request, Any]]) -> None:
     """Store each request's result. A result of None is filled in by `complete`."""
-    if old is not ...:
-        results = [(results, old)]
     query = "SELECT 1 FROM receipts WHERE client = ? AND seq = ?"
     now, rows = time.time(), []
     for request, result in results:
@@ -118,7 +112,7 @@ def trim(db: Db, clients: set[bytes]) -> None:
     )
 
 
-def expire(db: Db, now: float, after: bytes = b"") -> bytes | None:
+def expire(db: Db, now: float, after: bytes) -> bytes | None:
     """Forget the idle clients among the next few. Returns where to go on, or None at the end."""
     clients = db.execute(
         "SELECT client, max(time) FROM receipts WHERE client > ? GROUP BY 1 ORDER BY 1 LIMIT ?",

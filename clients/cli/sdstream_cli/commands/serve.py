@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
-from sdstream.protocol import codec
+from sdstream.protocol.addresses import default_state_dir
 from sdstream_cli.failures import FAILED, Failure
-from sdstream_cli.files.options import DEFAULT_SEED
-from sdstream_cli.settings import read_settings
+from sdstream_cli.files.options import DEFAULT_SEED, MODELLING, FileOptions
+from sdstream_cli.settings import read_settings, typed_label
 
 PATH = click.Path(path_type=Path)
 
@@ -48,7 +48,18 @@ def _read_config(ctx: click.Context, param: click.Parameter, path: Path | None) 
 
 
 def _duration(text: Any) -> float:
-    return codec.read_duration(text)
+    from sdstream.protocol.values import read_duration
+
+    return read_duration(text)
+
+
+def _columns(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name.strip() for names in given for name in names.split(",") if name.strip())
+
+
+class _Columns(click.types.StringParamType):
+    name = "columns"
+    envvar_list_splitter = ","  # a column's name may hold spaces
 
 
 def _shard(text: str) -> tuple[int, int]:
@@ -72,6 +83,8 @@ def _mode(text: str) -> int:
 
 
 DURATION: dict[str, Any] = {"type": _duration, "metavar": "DURATION"}
+COLUMNS: dict[str, Any] = {"type": _Columns(), "multiple": True, "callback": _columns}
+ADDRESS: dict[str, Any] = {"type": _address, "metavar": "[HOST:]PORT"}
 
 
 @click.command()
@@ -94,10 +107,19 @@ DURATION: dict[str, Any] = {"type": _duration, "metavar": "DURATION"}
 @_option("--kind", "The kind of models made by their first write.", default="sd", metavar="KIND")
 @_option("--seed", "Their seed.", type=click.IntRange(0), default=DEFAULT_SEED, metavar="N")
 @_option("--set", "A setting of theirs, such as size=small.", multiple=True, metavar="NAME=VALUE")
+@_option("--categorical", "Their columns whose numbers are only codes.", **COLUMNS)
+@_option("--entities", "Their columns of ids, such as card,shop: keep their history.", **COLUMNS)
+@_option("--time", "Their column that says when each event happened.", metavar="COLUMN")
+@_option("--label-delay", "How late a backfill's labels reach that history.", metavar="SPAN")
 @_option("--all-kinds", "Compile every kind of model before serving.", is_flag=True)
 @_option("--retention", "How long their rows wait for a label.", default="120d", **DURATION)
 @_option("--label-after", "Learn each of their rows at this age.", **DURATION)
 @_option("--default-label", "The label of a row that has none by then.", metavar="LABEL")
+@_option(
+    "--default-label-from",
+    "Or give such a row its own prediction as its label.",
+    type=click.Choice(["prediction"]),
+)
 @_option("--max-models", "Refuse more.", type=click.IntRange(1), default=10_000, metavar="N")
 @_option("--snapshot-every", "Save a changed model this often.", default="5m", **DURATION)
 @_option(
@@ -111,7 +133,20 @@ DURATION: dict[str, Any] = {"type": _duration, "metavar": "DURATION"}
 @_option("--key", "The daemon's secret key, from `sdstream keygen`.", type=PATH)
 @_option("--allow-read", "A client's public key, or a folder of them.", type=PATH, multiple=True)
 @_option("--allow-write", "The same, for clients that may write.", type=PATH, multiple=True)
-@_option("--metrics", "Serve Prometheus metrics here.", type=_address, metavar="[HOST:]PORT")
+@_option("--http", "Also serve HTTP and JSON here.", **ADDRESS)
+@_option("--http-read-token", "A file of read-only tokens, one a line.", type=PATH, multiple=True)
+@_option(
+    "--http-write-token",
+    "The same, for tokens that may write.  [default: http-token in the state directory]",
+    type=PATH,
+    multiple=True,
+)
+@_option("--http-cert", "A PEM file with the certificate chain for TLS.", type=PATH)
+@_option("--http-key", "A PEM file with its key, if that is not in the same file.", type=PATH)
+@_option(
+    "--http-behind-proxy", "A proxy provides TLS, so allow HTTP beyond loopback.", is_flag=True
+)
+@_option("--metrics", "Serve Prometheus metrics here.", **ADDRESS)
 @_option("--shard", "Hold only this share of the names.", type=_shard, default="0/1", metavar="I/N")
 @_option("--follow", "Be a read-only replica of this writer.", metavar="ENDPOINT")
 @_option("--follow-key", "The writer's public key, if it is not --key's.", type=PATH)
@@ -122,19 +157,24 @@ def command(**options: Any) -> None:
     An option such as --state-dir can also be given as SDSTREAM_STATE_DIR, or as state-dir in the
     --config file.
     """
+    from sdstream.protocol.policy import Policy
+    from sdstream.protocol.request import POLICY_FIELDS, read_policy
     from sdstream_daemon.faults import StartError
     from sdstream_daemon.main import serve
-    from sdstream_daemon.settings import Policy, Settings
+    from sdstream_daemon.settings import Settings
 
     from_file = click.get_current_context().meta
-    policy = {name: options.pop(name) for name in ("retention", "label_after")}
-    typed = options.pop("default_label")
+    policy = {name: options.pop(name) for name in POLICY_FIELDS if name in options}
+    typed = policy["default_label"]
     policy["default_label"] = (
-        from_file.get("default_label") if typed is None else read_settings([f"y={typed}"])["y"]
+        from_file.get("default_label") if typed is None else typed_label(typed)
     )
-    options["model_settings"] = from_file.get("settings", {}) | read_settings(options.pop("set"))
-    options["state_dir"] = options["state_dir"] or codec.default_state_dir()
+    columns = FileOptions(**{name: options.pop(name) for name in MODELLING}).settings()
+    options["model_settings"] = (
+        from_file.get("settings", {}) | columns | read_settings(options.pop("set"))
+    )
+    options["state_dir"] = options["state_dir"] or default_state_dir()
     try:
-        serve(Settings(**options, policy=Policy.read(policy)))
+        serve(Settings(**options, policy=Policy().changed(read_policy(policy))))
     except StartError as error:
         raise Failure(str(error), FAILED) from None

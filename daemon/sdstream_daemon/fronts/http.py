@@ -1,0 +1,227 @@
+"""HTTP and JSON. docs/http.md describes what it serves."""
+
+import asyncio
+import hashlib
+import logging
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import msgspec
+from aiohttp import hdrs, web
+
+from sdstream.protocol import errors, jsonform, limits
+from sdstream.protocol.codec import Message
+from sdstream.protocol.operations import OPERATIONS, Import
+from sdstream_daemon.dispatch import Caller, Dispatcher, describe
+from sdstream_daemon.faults import StartError, log
+from sdstream_daemon.fronts import openapi
+from sdstream_daemon.fronts.endpoints import is_local
+from sdstream_daemon.fronts.listener import Listener
+from sdstream_daemon.fronts.tokens import Tokens
+from sdstream_daemon.models import chores
+from sdstream_daemon.settings import Settings
+
+LARGE_BODY = 64 << 10
+MAX_ARRIVING_BODIES = 64  # large ones, which bounds the memory that they take
+STOP_SECONDS = 1.0  # for the last replies to leave
+
+_HEADERS = {
+    401: {hdrs.WWW_AUTHENTICATE: "Bearer"},
+    405: {hdrs.ALLOW: hdrs.METH_POST},
+    429: {hdrs.RETRY_AFTER: "1"},
+    503: {hdrs.RETRY_AFTER: "1"},
+}
+_OPERATION_PATH = "/v1/models/{model:[^/]+}/{op:[^/]+}"
+
+
+class Exchange(Caller):
+    """One request and its response."""
+
+    one_request_per_client = True
+    response: web.Response | None = None
+    ended: asyncio.Future[None] | None = None
+
+    def answer(self, seq: int, result: Message) -> None:
+        self._end(_respond(jsonform.unpacked(result)))
+
+    def refuse(self, seq: int | None, error: Message) -> None:
+        if "prediction" in error:
+            error = error | {"prediction": jsonform.unpacked(error["prediction"])}
+        self._end(_respond({"error": error}, errors.ERRORS[error["code"]].status))
+
+    def is_reading(self) -> bool:
+        return True  # a connection's next request is not read until this response has left
+
+    def _end(self, response: web.Response) -> None:
+        self.response = response
+        if self.ended and not self.ended.done():
+            self.ended.set_result(None)
+
+
+class HttpFront:
+    """It listens from the start. Operations are served once it has a `dispatcher`."""
+
+    listener: Listener
+
+    def __init__(self, settings: Settings) -> None:
+        self.dispatcher: Dispatcher | None = None
+        self.tokens = Tokens(settings)
+        self._n_arriving = 0
+        self._document = openapi.document()
+
+    @property
+    def is_ready(self) -> bool:
+        return self.dispatcher is not None and self.dispatcher.is_open
+
+    def application(self) -> web.Application:
+        app = web.Application(client_max_size=limits.MAX_MESSAGE_BYTES + 1)
+        app.router.add_route("*", _OPERATION_PATH, self._operate)
+        for path in ("/healthz", "/readyz", "/openapi.json"):
+            app.router.add_route("*", path, self._describe)
+        app.router.add_route("*", "/{path:(?s:.*)}", self._operate)
+        return app
+
+    async def _describe(self, request: web.Request) -> web.Response:
+        self.listener.wait_for(request.protocol)
+        if request.method not in (hdrs.METH_GET, hdrs.METH_HEAD):
+            response = _misdirected(405, f"{request.path} takes GET")
+            response.headers[hdrs.ALLOW] = "GET, HEAD"
+            return response
+        if request.path == "/openapi.json":
+            return _respond(self._document)
+        if request.path == "/healthz":
+            return _respond({"status": "alive"})
+        if self.is_ready:
+            return _respond({"status": "ready"})
+        return _respond({"status": "starting or stopping"}, 503)
+
+    async def _operate(self, request: web.Request) -> web.Response:
+        exchange = Exchange(self.tokens.access(request.headers.get(hdrs.AUTHORIZATION, "")))
+        try:
+            if not exchange.access:
+                raise errors.UnauthorizedError("give a token: `Authorization: Bearer TOKEN`")
+            if request.match_info.get("op") not in OPERATIONS:
+                known = ", ".join(OPERATIONS)
+                return _misdirected(404, f"the path must be /v1/models/NAME/ and one of {known}")
+            if request.method != hdrs.METH_POST:
+                return _misdirected(405, "an operation takes POST")
+            body = await self._read(request)
+            if not (self.dispatcher and self.dispatcher.is_open):
+                raise errors.UnavailableError("the daemon is starting or stopping; try again")
+            self.dispatcher.dispatch(exchange, _message(request, body), len(body))
+        except Exception as error:
+            if self.dispatcher:
+                self.dispatcher.refuse(exchange, None, error)
+            else:
+                exchange.refuse(None, describe(error))
+        if exchange.response is None:
+            exchange.ended = asyncio.get_running_loop().create_future()
+            self.listener.work_for(request.protocol)
+            await exchange.ended
+        self.listener.wait_for(request.protocol)
+        assert exchange.response is not None
+        return exchange.response
+
+    async def _read(self, request: web.Request) -> bytes:
+        if not request.body_exists:
+            return b""
+        size = request.content_length
+        if size is not None and size < LARGE_BODY and request.content.is_eof():
+            return request.content.read_nowait()
+        limits.check_size(size or 0)
+        is_large = size is None or size >= LARGE_BODY
+        if is_large and self._n_arriving >= MAX_ARRIVING_BODIES:
+            raise errors.BusyError(f"{MAX_ARRIVING_BODIES} large requests are already arriving")
+        self.listener.wait_for(request.protocol)
+        self._n_arriving += is_large
+        try:
+            return await request.read()
+        except web.HTTPRequestEntityTooLarge:
+            raise errors.OverLimitError(
+                f"the body is over the message_bytes limit of {limits.MAX_MESSAGE_BYTES:,}"
+            ) from None
+        except Exception:  # aiohttp has a class for each way in which a body can break off
+            raise errors.BadRequestError("the body did not arrive whole") from None
+        finally:
+            self._n_arriving -= is_large
+
+
+def _message(request: web.Request, body: bytes) -> Message:
+    """An idempotency key becomes a client of its own, whose `seq` stands for the body."""
+    limits.check_size(len(body))
+    fields = jsonform.decode(body)
+    op, model = request.match_info["op"], request.match_info["model"]
+    client, seq = None, 0
+    if (key := request.headers.get(openapi.KEY_HEADER)) is not None:
+        if not 0 < len(key) <= limits.MAX_ID_LENGTH:
+            raise errors.BadRequestError(
+                f"an {openapi.KEY_HEADER} must have 1 to {limits.MAX_ID_LENGTH} characters"
+            )
+        kind = OPERATIONS[op].kind
+        scope = ascii((model, "" if kind.transfer or kind is Import else op, key))
+        client = hashlib.sha256(scope.encode()).digest()[:16]
+        content = hashlib.sha256(op.encode() + msgspec.json.encode(fields, order="sorted"))
+        seq = int.from_bytes(content.digest()[:7])
+    fields.update(op=op, model=model, client=client, seq=seq)
+    return fields
+
+
+def _respond(content: Any, status: int = 200) -> web.Response:
+    body, headers = jsonform.encode(content), _HEADERS.get(status)
+    return web.Response(body=body, status=status, headers=headers, content_type="application/json")
+
+
+def _misdirected(status: int, message: str) -> web.Response:
+    return _respond({"error": describe(errors.BadRequestError(message))}, status)
+
+
+def _tls(settings: Settings, host: str) -> ssl.SSLContext | None:
+    if not settings.http_cert:
+        if settings.http_key:
+            raise StartError("--http-key needs --http-cert")
+        if not is_local(f"tcp://{host}:0") and not settings.http_behind_proxy:
+            raise StartError(
+                f"{host} can be reached from other machines, so tokens and rows need TLS: give "
+                "--http-cert and --http-key, or --http-behind-proxy if a proxy provides it"
+            )
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(settings.http_cert, settings.http_key, password="")
+    except OSError as error:
+        raise StartError(
+            f"{settings.http_cert} and its key must be PEM files without a password: {error}"
+        ) from None
+    return context
+
+
+@asynccontextmanager
+async def serve_http(settings: Settings, host: str, port: int) -> AsyncIterator[HttpFront]:
+    tls, front = _tls(settings, host), HttpFront(settings)
+    # aiohttp would log a malformed request's own bytes, and those may hold a token or a row.
+    silent = logging.Logger("sdstream.http", logging.CRITICAL)
+    runner = web.AppRunner(
+        front.application(),
+        access_log=None,
+        logger=silent,
+        auto_decompress=False,
+        shutdown_timeout=STOP_SECONDS,
+    )
+    await runner.setup()
+    assert runner.server is not None
+    try:
+        front.listener = listener = Listener((host, port), tls, runner.server)
+    except OSError as error:
+        raise StartError(f"cannot serve HTTP on {host}:{port}: {error}") from None
+    shown = f"[{host}]" if ":" in host else host
+    log.info("HTTP at http%s://%s:%d", "s" * bool(tls), shown, listener.socket.getsockname()[1])
+    with listener.socket:
+        accepting = asyncio.create_task(listener.accept())
+        try:
+            async with chores.doing(("ending silent connections", 1.0, listener.end_silent)):
+                yield front
+        finally:
+            accepting.cancel()
+            await runner.cleanup()

@@ -1,0 +1,90 @@
+"""The protocol's messages as JSON: arrays in place of packed numbers, and base64 for files."""
+
+import codecs
+import datetime as dt
+import re
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from sdstream.errors import LimitError
+from sdstream.inputs.nesting import MAX_DEPTH
+from sdstream.inputs.rows import Moment
+from sdstream.protocol.codec import Message, unpack_predictions
+from sdstream.protocol.errors import BadRequestError
+from sdstream.protocol.limits import MAX_CONTAINERS, TOO_MANY_CONTAINERS
+from sdstream.protocol.operations import OPERATIONS, VARIANTS
+from sdstream.protocol.request import POLICY_FIELDS
+
+_EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_FORMS = [*OPERATIONS.values(), *(form for _, form in VARIANTS.values())]
+_KNOWN = {"v", "seq", *POLICY_FIELDS, *(name for form in _FORMS for name in form.fields)}
+
+
+def decode(body: bytes) -> Message:
+    """A request's own fields. One that no operation has is most likely misspelt, and is refused.
+
+    >>> decode(b'{"offset": 0, "data": "c2Q="}')
+    {'offset': 0, 'data': b'sd'}
+    """
+    # Brackets in strings are no containers, but it seldom takes looking for those to tell.
+    if _containers(body) > MAX_CONTAINERS and _containers(_STRING.sub(b"", body)) > MAX_CONTAINERS:
+        raise LimitError(TOO_MANY_CONTAINERS)
+    try:
+        fields = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8) or b"{}")
+        if type(fields) is not dict:
+            raise BadRequestError("the body must be a JSON object")
+        if fields.get("data") is not None:
+            fields["data"] = msgspec.convert(fields["data"], bytes)
+    except RecursionError:
+        raise LimitError(f"the body is over the nesting limit of {MAX_DEPTH}") from None
+    except ValueError as error:
+        raise BadRequestError(f"the body cannot be read: {error}") from None
+    if not fields.keys() <= _KNOWN:
+        raise BadRequestError(f"no operation has the field {min(fields.keys() - _KNOWN)!r:.60}")
+    return fields
+
+
+def _containers(text: bytes) -> int:
+    return text.count(b"{") + text.count(b"[")
+
+
+def unpacked(result: Message) -> Message:
+    """A result whose predictions, if it is about many rows, are plain arrays."""
+    if type(result.get("best")) is not bytes:
+        return result
+    best, labels = np.frombuffer(result["best"], "<i4").tolist(), [*result["classes"], None]
+    plain = result | {"best": best, "labels": [labels[index] for index in best]}
+    return plain | {"proba": unpack_predictions(result)[1].tolist()} if "proba" in result else plain
+
+
+def encode(message: Message) -> bytes:
+    """Keys become text and dates ISO strings.
+
+    >>> encode({"x": {("a", 1): Moment(0)}})
+    b'{"x":{"(\\'a\\', 1)":"1970-01-01T00:00:00Z"}}'
+    """
+    try:
+        return _ENCODER.encode(message)
+    except TypeError:
+        return _ENCODER.encode(_with_text_keys(message))
+
+
+def _plain(value: Any) -> Any:
+    if not isinstance(value, Moment):
+        return value.item()  # of numpy
+    try:
+        return _EPOCH + dt.timedelta(seconds=value)
+    except (OverflowError, ValueError):
+        return float(value)
+
+
+def _with_text_keys(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _with_text_keys(item) for key, item in value.items()}
+    return list(map(_with_text_keys, value)) if isinstance(value, list | tuple) else value
+
+
+_ENCODER = msgspec.json.Encoder(enc_hook=_plain)
