@@ -1,0 +1,1 @@
+"""The backtest behind `sdstream evaluate`."""
