@@ -6,16 +6,18 @@ import textwrap
 import time
 from pathlib import Path
 
-from benchmarks.daemon import crashes, crowd, fuzz, growth, labels, malformed
+from benchmarks.daemon import crashes, crowd, fuzz, growth, isolation, labels, malformed, writes
 from benchmarks.pages import rewrite
 
 USUAL = {
+    "writes": writes.report,
     "labels": labels.report,
     "crowd": crowd.report,
     "rows": growth.report_rows,
     "waiting": growth.report_waiting,
 }
 LONG = {
+    "isolation": isolation.report,
     "crashes": crashes.report,
     "malformed": malformed.report,
     "fuzz": fuzz.report,
