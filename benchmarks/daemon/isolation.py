@@ -31,9 +31,9 @@ def jobs(daemon, client, n_rows):
     """Each job's name, and the call to time."""
     many, wide, events, cards = map(client.for_model, ("many", "wide", "events", "cards"))
     X, y = stream(n_rows)
-    classes, columns = np.arange(5000) % 1000, stream(300, n_features=10_000)
+    classes, columns = np.arange(3000) % 1000, stream(100, n_features=10_000)
     yield "Nothing", lambda: time.sleep(2)
-    yield "Learn 1,000 classes", lambda: many.learn_many(X[:5000], classes)
+    yield "Learn 1,000 classes", lambda: many.learn_many(X[:3000], classes)
     yield "Their `strongest_rules`", many.strongest_rules
     yield "Learn 10,000 features", lambda: wide.learn_many(*columns)
     yield "Their `feature_importances`", wide.feature_importances

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from sdstream.estimator.base import Estimator
 from sdstream.explain.explanation import heaviest
 from sdstream.history.settings import read_times
-from sdstream.inputs.batches import Coded, Table
+from sdstream.inputs.batches import Coded
 from sdstream.inputs.examples import Examples
 from sdstream.inputs.rows import Label, check_classes
 from sdstream.protocol import codec, errors
@@ -35,7 +36,7 @@ def predict(registry: Registry, request: ops.Predict) -> Message | asyncio.Task[
     answer = model.answer_now(_predict, model.estimator, request)
 
     def watched(result: Message) -> Message:
-        model.monitor.served([request.x], result["classes"], [result["proba"]])
+        model.monitor.served([request.sent], result["classes"], [result["proba"]])
         return result
 
     async def later(pending: asyncio.Task[Message]) -> Message:
@@ -127,8 +128,9 @@ async def _prepare_batch(
 async def _sequence(model: Model, examples: Examples, asker: Asker | None = None) -> Change:
     """Refuse what the learner would refuse. The change logs the rows, and gives their position."""
     estimator, taught = model.estimator, []
-    if isinstance(examples.batch, Table) and examples.batch.declared:
-        await model.call(estimator.check_columns, examples.batch)
+    await model.check_columns(examples.batch)
+    if isinstance(examples.batch, list):  # as the log will give them back
+        examples = replace(examples, batch=list(examples.batch))
     if not set(model.record.classes).issuperset(examples.labels.values):
         check_classes(list(dict.fromkeys([*model.record.classes, *_used(examples.labels)])))
         # The label of a row of weight 0 is checked like any other, but becomes no class.

@@ -17,6 +17,7 @@ from sdstream.estimator.base import Answers, Estimator
 from sdstream.inputs.batches import Batch, Floats
 from sdstream.inputs.examples import Examples, Votes
 from sdstream.inputs.rows import Label, Name
+from sdstream.inputs.tables import DeclaredRows, Table
 from sdstream.protocol.errors import DaemonError
 from sdstream.protocol.policy import Policy
 from sdstream.scoring.columns import aligned
@@ -148,6 +149,11 @@ class Model:
                 return self._answering.measure(n_rows, work, *args)
             return await in_thread(self._answering.measure, n_rows, work, *args)
 
+    async def check_columns(self, batch: Batch) -> None:
+        """Refuse a frame or an array whose columns are not the model's."""
+        if batch.declared if isinstance(batch, Table) else isinstance(batch, DeclaredRows):
+            await self.call(self.estimator.check_columns, batch)
+
     async def answer(self, batch: Batch, votes: bool = False, reasons: bool = False) -> Answered:
         """The answers that one state of the model gives."""
 
@@ -158,6 +164,8 @@ class Model:
         if self._answering.is_quick(len(batch)) or len(batch) <= 1:
             self._asked = time.monotonic()
             return await self._answer(len(batch), answer, self.estimator, batch)
+        if isinstance(batch, DeclaredRows):  # whose slices are plain lists
+            await self.check_columns(batch)
         async with self._steady:
             estimator, parts, start = self.estimator, [], 0
             while start < len(batch):
@@ -181,6 +189,7 @@ class Model:
         if self.spoiled:  # the write will be refused, but the error can carry its prediction
             return await self.call(history.read, batch)
         history.check(batch)
+        await self.check_columns(batch)
         self.unlogged.append(Observe(batch))
         return await self.call(history.observe, batch)
 

@@ -5,7 +5,7 @@ stricter rule in a later release must not make an acknowledged write unreadable.
 forms needs a new version of the store.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -148,14 +148,10 @@ def keeping(entry: Entry, rows: NDArray[np.intp]) -> Entry:
     """The entry with only these rows."""
 
     def kept(part: Any) -> Any:
-        if part is None or isinstance(part, np.ndarray):
+        if part is None or isinstance(part, np.ndarray | Coded):
             return part if part is None else part[rows]
-        if isinstance(part, Coded):  # its list of values must lose the other rows' too
-            used, codes = np.unique(np.append(part.codes[rows], -1), return_inverse=True)
-            return Coded(codes[:-1].astype(np.int32) - 1, [part.values[i] for i in used[1:]])
-        if isinstance(part, Table):
-            texts = {column: kept(coded) for column, coded in part.texts.items()}
-            return replace(part, numbers=part.numbers[rows], texts=texts)
+        if isinstance(part, Table):  # as rows, which keep no name or text of the others
+            return [part.row(i) for i in rows.tolist()]
         if isinstance(part, Examples):
             columns = part.batch, part.labels, part.weights, part.votes, part.replaced
             return Examples(*map(kept, columns), observed=part.observed)  # type: ignore[misc]
