@@ -259,7 +259,9 @@ def _train(job: Job, slot: np.uint64, times: float) -> None:
     find_cover(job.bins, job.indexes[job.live], ring.bins, int(np.int64(slot)), cover)
     sum_cover(job.settled, cover, sums)
     softmax(sums, 0, n, step)
-    y, weight, mass = ring.classes[slot], np.float32(ring.weights[slot] * times), sums[job.capacity]
+    # The step is damped as one visit's would be, or easy rows would count for too little.
+    y, weight = ring.classes[slot], np.float32(ring.weights[slot] * times)
+    mass = np.float32(sums[job.capacity] / times)
     error = correction(step, n, y, weight, np.float32(1), mass, LEAST_SETTLED_CURVATURE)
     if error * weight > NEGLIGIBLE:
         step[job.capacity], step[job.capacity + 1] = 0, weight * error * error

@@ -200,8 +200,9 @@ def share(vote: "Neighbours", search: Search, core: Core, reading: Reading, row:
         theirs = coordinate(window, far, axis) if far >= 0 else MIDDLE
         search.weights[axis] = max((theirs - here) ** 2 - (ours - here) ** 2, 0)
         whole += search.weights[axis]
-    for axis in range(len(features) if whole > 0 else 0):
-        reading.shares[features[axis]] += lead * search.weights[axis] / whole
+    for axis in range(len(features)):
+        part = search.weights[axis] / whole if whole else 1 / len(features)
+        reading.shares[features[axis]] += lead * part
 
 
 class Neighbours(Vote):

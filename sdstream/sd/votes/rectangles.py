@@ -14,6 +14,7 @@ from sdstream.native.state import F32, I64, U8, F32x2, F64x2, I32x2, State, alig
 from sdstream.native.vectors import load, positions, store, total, where_less, zeros
 from sdstream.persistence.modelfile import expect, expect_array
 from sdstream.rectangles.index import MOST_TESTS
+from sdstream.rectangles.ring import slot_of
 from sdstream.rectangles.saving import fields_of, restore_fields
 from sdstream.rectangles.tallies import add_to_cover, sum_cover, table_width
 from sdstream.sd.core import NO_CLASS, Core, Reading, Vote, expect_classes
@@ -28,6 +29,7 @@ RECENT_FADE = 0.996
 RECENT_RATE = 8
 KEPT_AFTER_CHANGE = 0.05  # of the counts, when the concept changes
 PRIOR_COUNT = 2  # added to a rectangle's rows in its gain
+SHARING_ROWS, SHARING_STRIDE = 32, 7  # the sample that shows how much each test keeps out
 
 # The right penalty on the settled votes is a thousand times greater on a noisy table than on a
 # clean one. It is found by making them neither too sure nor too unsure of new rows.
@@ -44,6 +46,7 @@ class RectanglesRoom(State):
     step: F32
     # For sharing: the columns that each rectangle tests, as of `Rectangles.n_rounds`.
     tested: I32x2
+    parts: F32x2  # of its vote, for each of those
     n_tested: U8
     n_rounds: int
 
@@ -89,12 +92,15 @@ def learn(vote: "Rectangles", room: RectanglesRoom, core: Core, reading: Reading
 
 @inline
 def _steer_penalty(vote: "Rectangles", core: Core, reading: Reading, start: int) -> None:
-    """The penalty falls where a Newton step would scale the settled scores up, by `growth`."""
+    """The penalty falls where a Newton step would scale the penalised scores up, by `growth`."""
     n, scores, p = core.n_classes, reading.scores, reading.step
     softmax(scores, start, n, p)
+    # The whole space's votes are not penalised. With them a rare class would look like caution.
+    own = scores[start + reading.label] - vote.table[0, vote.settled + reading.label]
     means = squares = zeros(np.float32, LANES)
     for c in range(0, n, LANES):
-        gaps = leading(load(scores, start + c, LANES), n - c, 0.0) - scores[start + reading.label]
+        penalised = load(scores, start + c, LANES) - load(vote.table, vote.settled + c, LANES)
+        gaps = leading(penalised, n - c, 0.0) - own
         means += load(p, c, LANES) * gaps
         squares += load(p, c, LANES) * gaps * gaps
     mean, age = total(means), core.ring.rows - core.watch.began
@@ -107,7 +113,7 @@ def _steer_penalty(vote: "Rectangles", core: Core, reading: Reading, start: int)
 
 @tight
 def share(vote: "Rectangles", room: RectanglesRoom, core: Core, reading: Reading, row: int) -> None:
-    """A rectangle's part of the lead is shared equally among the columns that it tests."""
+    """A rectangle's part of the lead is shared among its tests, by the rows that each keeps out."""
     if room.n_rounds != vote.n_rounds:
         _list_tests(room, core)
         room.n_rounds = vote.n_rounds
@@ -122,14 +128,16 @@ def share(vote: "Rectangles", room: RectanglesRoom, core: Core, reading: Reading
         part = slope * (votes[best] - votes[rival])
         part += weights[row + RECENT] * (votes[vote.recent + best] - votes[vote.recent + rival])
         part += weights[row + SETTLED] * (votes[vote.settled + best] - votes[vote.settled + rival])
-        each = np.float32(part / max(n, 1))
         for j in range(n):
-            reading.shares[room.tested[slot, j]] += each
+            reading.shares[room.tested[slot, j]] += np.float32(part) * room.parts[slot, j]
 
 
 @tight
 def _list_tests(room: RectanglesRoom, core: Core) -> None:
     index, first = core.job.indexes[core.job.live], core.bins.first
+    ring, newest = core.ring, core.job.end  # rows from before this round, whenever this is called
+    oldest = max(newest - SHARING_ROWS * SHARING_STRIDE, 0)
+    stride = max((newest - oldest) // SHARING_ROWS, 1)
     for slot in range(len(room.n_tested)):
         room.n_tested[slot] = 0
     for f in range(len(first) - 1):
@@ -137,12 +145,24 @@ def _list_tests(room: RectanglesRoom, core: Core) -> None:
             word = np.uint64(0)
             for line in range(first[f], first[f + 1]):
                 word |= index[line, w]
+            rows = range(oldest, newest if word else oldest, stride)
             while word:
                 slot = 64 * w + lowest_bit(word)
                 word &= word - np.uint64(1)
-                if room.n_tested[slot] < MOST_TESTS:
-                    room.tested[slot, room.n_tested[slot]] = f
-                    room.n_tested[slot] += 1
+                n = min(room.n_tested[slot], MOST_TESTS - 1)
+                room.tested[slot, n], room.parts[slot, n], room.n_tested[slot] = f, 0.5, n + 1
+            for row in rows:
+                word = index[first[f] + ring.bins[slot_of(ring, row), f], w]
+                while word:
+                    slot = 64 * w + lowest_bit(word)
+                    word &= word - np.uint64(1)
+                    room.parts[slot, room.n_tested[slot] - 1] += 1
+    for slot in range(len(room.n_tested)):
+        whole = np.float32(0)
+        for j in range(room.n_tested[slot]):
+            whole += room.parts[slot, j]
+        for j in range(room.n_tested[slot]):
+            room.parts[slot, j] /= whole
 
 
 @inline
@@ -238,6 +258,7 @@ class Rectangles(Vote):
             sums=aligned(width + LANES, np.float32),
             step=aligned(width + LANES, np.float32),
             tested=np.empty((n_slots, MOST_TESTS), np.int32),
+            parts=np.empty((n_slots, MOST_TESTS), np.float32),
             n_tested=np.empty(n_slots, np.uint8),
             n_rounds=-1,
         )
