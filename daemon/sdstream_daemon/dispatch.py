@@ -217,8 +217,10 @@ class Dispatcher:
             del writing[request.seq]
             if not writing:
                 del self._writing[request.client]
-            self._receipts.finished(request)
-            self._untrimmed.add(request.client)
+            if not request.transfer:
+                self._receipts.finished(request, not future.cancelled() and not future.exception())
+                if not call.callers[0].one_request_per_client:
+                    self._untrimmed.add(request.client)
         for caller in call.callers:
             try:
                 caller.answer(request.seq, future.result())

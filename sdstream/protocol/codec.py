@@ -7,6 +7,7 @@ whatever a peer sent, and either return a checked value or raise.
 import datetime as dt
 import itertools
 import struct
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -26,7 +27,17 @@ from sdstream.inputs.batches import (
     read_table,
     read_weights,
 )
-from sdstream.inputs.rows import Label, Moment, Name, read_value
+from sdstream.inputs.rows import (
+    MAX_FEATURES,
+    Label,
+    Moment,
+    Name,
+    check_width,
+    read_name,
+    read_row,
+    read_value,
+)
+from sdstream.inputs.tables import DeclaredRows
 from sdstream.protocol.errors import BadRequestError
 from sdstream.protocol.limits import MAX_CONTAINERS, TOO_MANY_CONTAINERS, check_rows, check_size
 
@@ -40,7 +51,7 @@ _TIMESTAMP_AS_DATETIME = 3  # a mode of msgpack
 def _plain(value: object) -> object:
     if isinstance(value, Moment):
         return msgpack.ExtType(_MOMENT, _FLOAT.pack(value))
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return list(value)
     if isinstance(value, np.generic):
         return value.item()
@@ -162,7 +173,12 @@ def _unpack_coded(coded: object, n_rows: int, lowest: int) -> Coded[Any]:
     return Coded(codes, list(values))
 
 
-def pack_batch(batch: Batch) -> Any:
+def pack_batch(whole: Batch, rows: slice) -> Any:
+    batch = whole[rows]
+    if isinstance(whole, DeclaredRows) and isinstance(whole.names, range):
+        return {"sparse": batch, "width": len(whole.names)}
+    if isinstance(whole, DeclaredRows) and 0 < len(whole.names) <= MAX_FEATURES:
+        return {"sparse": batch, "names": list(whole.names)}
     if not isinstance(batch, Table):
         return batch
     return {
@@ -181,6 +197,11 @@ def unpack_batch(packed: Any) -> Batch:
         return read_batch(packed)
     if not isinstance(packed, dict):
         raise BadRequestError("a batch must be a table or an array of rows")
+    if "sparse" in packed:
+        check_rows(len(sparse := _field(packed, "sparse", tuple)))
+        check_width(len(names := _field(packed, "names", tuple, ())))
+        positions = range(min(_field(packed, "width", int, 0), sys.maxsize))
+        return DeclaredRows(map(read_row, sparse), tuple(map(read_name, names)) or positions)
     n_rows, names = _field(packed, "rows", int), _field(packed, "names", tuple)
     check_rows(n_rows)
     numbers = _unpack_array(packed, "numbers", "<f8", n_rows, len(names))

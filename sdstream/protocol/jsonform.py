@@ -66,25 +66,16 @@ def encode(message: Message) -> bytes:
     >>> encode({"x": {("a", 1): Moment(0)}})
     b'{"x":{"(\\'a\\', 1)":"1970-01-01T00:00:00Z"}}'
     """
-    try:
-        return _ENCODER.encode(message)
-    except TypeError:
-        return _ENCODER.encode(_with_text_keys(message))
+    return _ENCODER.encode(message)
 
 
 def _plain(value: Any) -> Any:
     if not isinstance(value, Moment):
-        return value.item()  # of numpy
+        return value.item() if isinstance(value, np.generic) else str(value)  # a key
     try:
         return _EPOCH + dt.timedelta(seconds=value)
     except (OverflowError, ValueError):
         return float(value)
-
-
-def _with_text_keys(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {str(key): _with_text_keys(item) for key, item in value.items()}
-    return list(map(_with_text_keys, value)) if isinstance(value, list | tuple) else value
 
 
 _ENCODER = msgspec.json.Encoder(enc_hook=_plain)

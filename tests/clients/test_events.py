@@ -5,6 +5,7 @@ import datetime as dt
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.sparse import csr_array
 
 from sdstream import InputError, SDClassifier
 from sdstream_client import Client, RemoteClassifier, errors
@@ -57,7 +58,9 @@ def test_batches_of_the_wrong_columns_are_refused_as_in_the_process(served, clie
     frame, of_arrays = pd.DataFrame(X, columns=list("abcd")), client.for_model(f"{client.model}-2")
     client.learn_many(frame, y)
     of_arrays.learn_many(X, y)
-    for model, wrong in ((client, X), (client, frame.add_prefix("new ")), (of_arrays, X[:, :3])):
+    renamed, narrow = frame.add_prefix("new "), X[:, :3]
+    cases = [(client, X), (client, renamed), (of_arrays, narrow), (of_arrays, csr_array(narrow))]
+    for model, wrong in cases:
         with pytest.raises(InputError):
             model.predict_many(wrong, ids=ids)
         with pytest.raises(InputError):

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 CHECKS = [
     "not_a_server_error",
@@ -18,7 +17,7 @@ def test_drawn_requests_get_the_documented_responses(web, tmp_path):
     web("learn_many", X=[{"amount": i} for i in range(50)], y=["ok"] * 25 + ["fraud"] * 25)
     web("predict", x={"amount": 1}, id="order-17", reasons=True)
     (tmp_path / "schemathesis.toml").write_text('[parameters]\n"path.model" = "drawn"\n')
-    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{web.url}/openapi.json"]
+    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{web.url}/openapi.json"]
     command += ["--header", f"Authorization: Bearer {web.token}", "--checks", ",".join(CHECKS)]
     command += ["--phases", "examples,fuzzing", "--max-examples", "8", "--seed", "1"]
     command += ["--exclude-operation-id", "drop", "--suppress-health-check", "all"]

@@ -86,7 +86,7 @@ def test_errors_keep_their_codes_under_a_fitting_status(web):
         ([b" " * 65_536] * 65, "message_bytes"),
         (b'{"X": [%s{}]}' % (b"{}," * 300_000), "maps and arrays"),
         (b'{"X": [%s{}], "y": []}' % (b"{}," * 10_000), "batch_rows"),
-        (b'{"X": [%s1%s], "y": [1]}' % (b'{"a":' * 20, b"}" * 20), "16"),
+        (b'{"X": [%s1%s], "y": [1]}' % (b'{"a":' * 40, b"}" * 40), "16"),
         (b'{"X": %s%s}' % (b"[" * 100_000, b"]" * 100_000), "nesting"),
     ],
     ids=["size", "size in chunks", "containers", "rows", "nesting", "deep nesting"],

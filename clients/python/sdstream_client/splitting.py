@@ -24,7 +24,8 @@ WINDOW = 4  # chunks in flight: the daemon stores the next ones while it learns 
 _LARGEST_CHUNK = limits.MAX_MESSAGE_BYTES // 2
 _FEWEST_ROWS = 256  # each column costs time in every chunk, so wide tables get larger chunks
 _MOST_LABELS = 500  # a request is one transaction, and predictions with ids wait behind it
-_FRAMING = 2048
+_FRAMING = 4096  # more than a request's other fields can take
+_CODED_FRAMING = 16  # what the headers of a text column can grow by
 
 
 @dataclass
@@ -39,7 +40,7 @@ class Rows:
 
     def fields(self, rows: slice) -> Message:
         return {
-            "X": None if self.batch is None else codec.pack_batch(self.batch[rows]),
+            "X": None if self.batch is None else codec.pack_batch(self.batch, rows),
             "y": None if self.labels is None else codec.pack_coded(self.labels[rows]),
             "w": None if self.weights is None else codec.pack_weights(self.weights[rows]),
             "ids": None if self.ids is None else self.ids[rows],
@@ -79,10 +80,10 @@ class Rows:
         """Upper bounds on the bytes that each chunk takes, and on those that each row adds."""
         header, sizes = _FRAMING, np.full(self.n_rows, 0 if self.weights is None else 8)
         coded: list[Coded[Any]] = [] if self.labels is None else [self.labels]
+        if self.batch is not None:
+            header += len(codec.encode(codec.pack_batch(self.batch, slice(0))))
         if isinstance(self.batch, Table):
-            header += len(codec.encode(codec.pack_batch(self.batch[:0]))) + 16 * len(
-                self.batch.texts
-            )
+            header += _CODED_FRAMING * len(self.batch.texts)
             sizes += 8 * len(self.batch.names)
             coded += self.batch.texts.values()
         elif self.batch is not None:

@@ -41,7 +41,7 @@ class Receipts:
 
     def __init__(self, path: Path) -> None:
         self._db = sqlite3.connect(path, isolation_level=None)
-        self._latest: dict[bytes, int] = {}  # no receipt of the client has a larger `seq`
+        self._latest: dict[bytes, int] = {}  # the largest `seq` among the client's receipts
 
     def close(self) -> None:
         self._db.close()
@@ -56,9 +56,10 @@ class Receipts:
             self._latest[client] = seq
         return int(seq)
 
-    def finished(self, request: Request) -> None:
-        """The write has ended, and may have left a receipt."""
-        if self._latest.get(request.client, request.seq) < request.seq:
+    def finished(self, request: Request, succeeded: bool) -> None:
+        if not succeeded:  # it may have left a receipt or not
+            self._latest.pop(request.client, None)
+        elif self._latest.get(request.client, request.seq) < request.seq:
             self._latest[request.client] = request.seq
 
     def has(self, client: bytes, seq: int) -> bool:
