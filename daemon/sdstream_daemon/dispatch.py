@@ -130,7 +130,7 @@ class Dispatcher:
         self.is_open = False
         while self._calls:
             await asyncio.wait(self._calls)
-        await asyncio.sleep(0)  # the fronts send what they have gathered
+        await asyncio.sleep(0)  # the last call's callback runs
         self._receipts.close()
 
     async def trim_receipts(self) -> None:

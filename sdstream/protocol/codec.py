@@ -43,6 +43,7 @@ from sdstream.protocol.limits import MAX_CONTAINERS, TOO_MANY_CONTAINERS, check_
 
 Message = dict[str, Any]
 
+_FEW = 32
 _MOMENT = 1  # the extension type
 _FLOAT = struct.Struct("<d")
 _TIMESTAMP_AS_DATETIME = 3  # a mode of msgpack
@@ -80,6 +81,22 @@ def encode(message: object) -> bytes:
 
 def encode_each(items: Iterable[object]) -> list[bytes]:
     return list(map(msgpack.Packer(strict_types=True, default=_plain).pack, items))
+
+
+def is_long(result: Message) -> bool:
+    """Whether a result lists so many maps or arrays that encoding it may take milliseconds."""
+    return any(
+        type(value) in (list, tuple) and len(value) > _FEW and type(value[0]) in (dict, list, tuple)
+        for value in result.values()
+    )
+
+
+def encode_in_parts(value: object) -> bytes:
+    """As `encode`, but other threads can run between the items of an array."""
+    if type(value) is dict:
+        fields = [encode(name) + encode_in_parts(item) for name, item in value.items()]
+        return b"".join([msgpack.Packer(buf_size=8).pack_map_header(len(fields)), *fields])
+    return join([encode(item) for item in value]) if type(value) is list else encode(value)
 
 
 def join(encoded: Sequence[bytes]) -> bytes:

@@ -11,12 +11,14 @@ import numpy as np
 from sdstream.errors import LimitError
 from sdstream.inputs.nesting import MAX_DEPTH
 from sdstream.inputs.rows import Moment
+from sdstream.protocol import codec
 from sdstream.protocol.codec import Message, unpack_predictions
 from sdstream.protocol.errors import BadRequestError
 from sdstream.protocol.limits import MAX_CONTAINERS, TOO_MANY_CONTAINERS
 from sdstream.protocol.operations import OPERATIONS, VARIANTS
 from sdstream.protocol.request import POLICY_FIELDS
 
+_QUICK_CELLS = 4096
 _EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _FORMS = [*OPERATIONS.values(), *(form for _, form in VARIANTS.values())]
@@ -57,7 +59,25 @@ def unpacked(result: Message) -> Message:
         return result
     best, labels = np.frombuffer(result["best"], "<i4").tolist(), [*result["classes"], None]
     plain = result | {"best": best, "labels": [labels[index] for index in best]}
-    return plain | {"proba": unpack_predictions(result)[1].tolist()} if "proba" in result else plain
+    if "proba" in result:
+        plain["proba"] = list(unpack_predictions(result)[1])
+    return plain
+
+
+def is_long(result: Message) -> bool:
+    """Whether encoding an unpacked result may take milliseconds."""
+    n_cells = result["rows"] * len(result["classes"]) if "best" in result else 0
+    return n_cells > _QUICK_CELLS or codec.is_long(result)
+
+
+def encode_in_parts(result: Message) -> bytes:
+    """As `encode`, but other threads can run between the items of an array."""
+    parts = {
+        name: [msgspec.Raw(_ENCODER.encode(item)) for item in items]
+        for name, items in result.items()
+        if type(items) is list
+    }
+    return encode(result | parts)
 
 
 def encode(message: Message) -> bytes:
@@ -71,7 +91,7 @@ def encode(message: Message) -> bytes:
 
 def _plain(value: Any) -> Any:
     if not isinstance(value, Moment):
-        return value.item() if isinstance(value, np.generic) else str(value)  # a key
+        return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)  # a key
     try:
         return _EPOCH + dt.timedelta(seconds=value)
     except (OverflowError, ValueError):

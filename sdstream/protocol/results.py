@@ -28,7 +28,7 @@ class Greeting(TypedDict):
     protocol: int
     version: str
     role: Literal["writer", "replica"]
-    shard: tuple[int, int]
+    shard: list[int]  # its index, and the number of shards
     limits: dict[str, int]
 
 

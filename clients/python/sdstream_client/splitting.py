@@ -23,7 +23,7 @@ WINDOW = 4  # chunks in flight: the daemon stores the next ones while it learns 
 
 _LARGEST_CHUNK = limits.MAX_MESSAGE_BYTES // 2
 _FEWEST_ROWS = 256  # each column costs time in every chunk, so wide tables get larger chunks
-_MOST_LABELS = 500  # a request is one transaction, and predictions with ids wait behind it
+_MOST_IDS = 500  # a request is one transaction, and all other writes wait behind it
 _FRAMING = 4096  # more than a request's other fields can take
 _CODED_FRAMING = 16  # what the headers of a text column can grow by
 
@@ -60,7 +60,7 @@ class Rows:
         ends = np.cumsum(sizes)
         wanted = max(limits.CHUNK_BYTES, _FEWEST_ROWS * int(ends[-1]) // self.n_rows)
         budget = min(wanted, _LARGEST_CHUNK, room)
-        most_rows = _MOST_LABELS if self.batch is None else limits.MAX_BATCH_ROWS
+        most_rows = limits.MAX_BATCH_ROWS if self.ids is None else _MOST_IDS
         chunks, start = [], 0
         while start < self.n_rows:
             fits = int(ends.searchsorted(ends[start] - sizes[start] + budget, "right"))

@@ -6,7 +6,6 @@ import logging
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
 
 import msgspec
 from aiohttp import hdrs, web
@@ -21,6 +20,7 @@ from sdstream_daemon.fronts.endpoints import is_local
 from sdstream_daemon.fronts.listener import Listener
 from sdstream_daemon.fronts.tokens import Tokens
 from sdstream_daemon.models import chores
+from sdstream_daemon.models.pace import in_thread
 from sdstream_daemon.settings import Settings
 
 LARGE_BODY = 64 << 10
@@ -40,24 +40,23 @@ class Exchange(Caller):
     """One request and its response."""
 
     one_request_per_client = True
-    response: web.Response | None = None
+    status = 200
+    content: Message | None = None
     ended: asyncio.Future[None] | None = None
 
-    def answer(self, seq: int, result: Message) -> None:
-        self._end(_respond(jsonform.unpacked(result)))
+    def answer(self, seq: int | None, result: Message) -> None:
+        self.content = result
+        if self.ended and not self.ended.done():
+            self.ended.set_result(None)
 
     def refuse(self, seq: int | None, error: Message) -> None:
         if "prediction" in error:
             error = error | {"prediction": jsonform.unpacked(error["prediction"])}
-        self._end(_respond({"error": error}, errors.ERRORS[error["code"]].status))
+        self.status = errors.ERRORS[error["code"]].status
+        self.answer(seq, {"error": error})
 
     def is_reading(self) -> bool:
         return True  # a connection's next request is not read until this response has left
-
-    def _end(self, response: web.Response) -> None:
-        self.response = response
-        if self.ended and not self.ended.done():
-            self.ended.set_result(None)
 
 
 class HttpFront:
@@ -69,7 +68,7 @@ class HttpFront:
         self.dispatcher: Dispatcher | None = None
         self.tokens = Tokens(settings)
         self._n_arriving = 0
-        self._document = openapi.document()
+        self._document = jsonform.encode(openapi.document())
 
     @property
     def is_ready(self) -> bool:
@@ -116,13 +115,15 @@ class HttpFront:
                 self.dispatcher.refuse(exchange, None, error)
             else:
                 exchange.refuse(None, describe(error))
-        if exchange.response is None:
+        if exchange.content is None:
             exchange.ended = asyncio.get_running_loop().create_future()
             self.listener.work_for(request.protocol)
             await exchange.ended
         self.listener.wait_for(request.protocol)
-        assert exchange.response is not None
-        return exchange.response
+        content = jsonform.unpacked(exchange.content or {})
+        if jsonform.is_long(content):
+            return _respond(await in_thread(jsonform.encode_in_parts, content))
+        return _respond(content, exchange.status)
 
     async def _read(self, request: web.Request) -> bytes:
         if not request.body_exists:
@@ -168,8 +169,9 @@ def _message(request: web.Request, body: bytes) -> Message:
     return fields
 
 
-def _respond(content: Any, status: int = 200) -> web.Response:
-    body, headers = jsonform.encode(content), _HEADERS.get(status)
+def _respond(content: Message | bytes, status: int = 200) -> web.Response:
+    body = content if isinstance(content, bytes) else jsonform.encode(content)
+    headers = _HEADERS.get(status)
     return web.Response(body=body, status=status, headers=headers, content_type="application/json")
 
 

@@ -17,6 +17,7 @@ from sdstream_daemon.fronts.descriptors import Gate
 from sdstream_daemon.fronts.endpoints import Endpoint
 from sdstream_daemon.fronts.keys import Keyring
 from sdstream_daemon.models import chores
+from sdstream_daemon.models.pace import in_thread
 from sdstream_daemon.settings import Settings
 
 READING_SECONDS = 0.001  # before the loop gets a turn
@@ -64,12 +65,14 @@ class ZeroMQFront:
         self._loop = asyncio.get_running_loop()
         self._peers: dict[bytes, Peer] = {}
         self._with_mail: list[Peer] = []
+        self._encoding: set[asyncio.Task[None]] = set()
         self._is_scheduled = False
         socket.rcvtimeo = round(READING_SECONDS * 1000)
         self._loop.add_reader(socket.fileno(), self._read)
         self._schedule()
 
-    def close(self) -> None:
+    async def close(self) -> None:
+        await asyncio.gather(*self._encoding)
         self._loop.remove_reader(self._socket.fileno())
         self._send_gathered()
 
@@ -83,7 +86,20 @@ class ZeroMQFront:
     def reply(self, peer: Peer, reply: Message) -> None:
         if self._dispatcher.is_replica:
             reply["stale_seconds"] = self._dispatcher.stale_seconds()
-        data = codec.encode(reply)
+        if codec.is_long(reply.get("result") or {}):
+            task = self._loop.create_task(self._reply_at_length(peer, reply))
+            self._encoding.add(task)
+            task.add_done_callback(self._encoding.discard)
+        else:
+            self._post(peer, codec.encode(reply))
+
+    async def _reply_at_length(self, peer: Peer, reply: Message) -> None:
+        try:
+            self._post(peer, await in_thread(codec.encode_in_parts, reply))
+        except Exception as error:
+            self._dispatcher.refuse(peer, reply["seq"], error)
+
+    def _post(self, peer: Peer, data: bytes) -> None:
         if peer.gathers and len(data) < LARGE_REPLY:
             if not peer.outbox:
                 self._with_mail.append(peer)
@@ -190,7 +206,7 @@ async def serve_zeromq(
         for endpoint, router in zip(endpoints, routers, strict=True):
             endpoint.bind(router, settings)
             front = ZeroMQFront(router, dispatcher, keyring, alone)
-            stack.callback(front.close)
+            stack.push_async_callback(front.close)
             routine.append(("forgetting idle peers", 1.0, front.forget_idle_peers))
         async with chores.doing(*routine):
             yield " ".join(router.getsockopt_string(zmq.LAST_ENDPOINT) for router in routers)
