@@ -14,7 +14,7 @@ from sdstream.inputs.batches import Floats
 from sdstream.inputs.cells import are_categories
 from sdstream.inputs.rows import Name
 from sdstream.sd.classifier import SDClassifier
-from sdstream.sd.inspection import recent_rows
+from sdstream.sd.importance import recent_rows
 
 STEPS = 96  # along an axis of numbers
 MOST_CATEGORIES = 20
@@ -79,7 +79,14 @@ def plot_regions(
         figure = Figure(figsize=(8, 5.5), layout="constrained")
         axes = figure.subplots()
         axes.imshow(image, origin="lower", aspect="auto", extent=(*across.limits, *up.limits))
-        axes.scatter(across.rows, up.rows, 9, colours[classes], edgecolors="white", linewidths=0.3)
+        axes.scatter(
+            across.rows,
+            up.rows,
+            9,
+            colours[np.argsort(model._order)[classes]],
+            edgecolors="white",
+            linewidths=0.3,
+        )
         axes.set(xlim=across.limits, ylim=up.limits, xlabel=across.title, ylabel=up.title)
         for axis, side, rotation in (across, axes.xaxis, 60), (up, axes.yaxis, 0):
             if axis.ticks:

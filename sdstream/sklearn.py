@@ -100,8 +100,7 @@ class SDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return tags
 
     def _new_model(self) -> Any:
-        settings = self.get_params()
-        return create(**{k: v for k, v in settings.items() if v is not None and v != ()})
+        return create(**self.get_params())
 
     def _read(self, X: Any, is_first: bool) -> Batch:
         is_records = isinstance(X, list) and bool(X) and isinstance(X[0], dict)

@@ -102,12 +102,13 @@ class Estimator(base.Classifier):
         date brings a call too. The first call comes before any other method is used.
         """
 
+    @abc.abstractmethod
     def _keep_columns(self, kept: NDArray[np.int32]) -> None:
         """Drop all columns but these, which keep their order."""
 
+    @abc.abstractmethod
     def _erase(self, slot: int, cells: Floats) -> None:
         """Forget the remembered rows that hold one of these cells in this column."""
-        raise NotImplementedError
 
     @abc.abstractmethod
     def _learn(self, cells: Floats, classes: Classes, weights: Floats, out: Floats) -> None:
@@ -287,7 +288,7 @@ class Estimator(base.Classifier):
         self._sort = None if self.classes == labels else itemgetter(*self._order)
 
     def _drop(self, features: list[Name]) -> None:
-        if features and type(self)._keep_columns is not Estimator._keep_columns:
+        if features:
             self._keep_columns(np.array(self._columns.drop(features), np.int32))
 
     def erase(self, feature: Name, values: Any) -> None:
@@ -347,6 +348,7 @@ class Estimator(base.Classifier):
         model.predict_one(rows[0])
         model.predict_many(rows)
         model.answer_batch(read_batch(rows), votes=True, reasons=True)
+        model.erase("b", ["x"])
         loads(model.to_bytes(), cls)
 
     # Many rows

@@ -76,8 +76,11 @@ class Explanation:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        given = {each.name: data[each.name] for each in fields(cls) if each.name in data}
-        return cls(**given | {"rules": [Rule.from_dict(rule) for rule in data["rules"]]})
+        given: dict[str, Any] = {
+            each.name: data[each.name] for each in fields(cls) if each.name in data
+        }
+        given["rules"] = [Rule.from_dict(rule) for rule in data["rules"]]
+        return cls(**given)
 
     def __str__(self) -> str:
         sums = (f"{vote:+8.3f}  {name}" for name, vote in self._sums())

@@ -116,8 +116,10 @@ class Wording:
             return name + _MISSING if seen[MISSING] else ""
         if own is not None:
             seen[own] = True
-        if accepts[n + 1]:  # leave out the rare names that are kept out
-            accepts[n + 2 :] |= self._rare_names(f)
+        if accepts[n + 1] and (self._rare_names(f) & ~accepts[n + 2 :]).any():
+            accepts[n + 2 :] |= self._rare_names(f)  # listing those would tell nothing
+            if accepts[n + 1 :].all() and own is not None:
+                return f"{name} is none of a few rare values"
         numbers, categories = slice(1, n + 1), slice(n + 1, None)
         has_numbers = bool(seen[numbers].any()) or n > 1
         has_categories = seen[categories].any() or len(accepts) > n + 2

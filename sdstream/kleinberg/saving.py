@@ -10,7 +10,7 @@ from sdstream.kleinberg.discriminant import VACANT
 from sdstream.kleinberg.learner import SHARPEST
 from sdstream.persistence.modelfile import expect, expect_array
 from sdstream.rectangles.index import EXTRA_LINES, make_index
-from sdstream.sd.saving import bins_state, fields_of, restore_bins, restore_ring, ring_state
+from sdstream.rectangles.saving import bins_state, fields_of, restore_bins, restore_ring, ring_state
 
 _LARGE = 2**62
 _SAVED = "key", "rates", "born", "visits", "n_jobs", "round_start", "round_end", "next_recut"

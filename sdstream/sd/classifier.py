@@ -9,9 +9,7 @@ import numpy as np
 from sdstream.estimator.answers import Answers, Schedule
 from sdstream.estimator.base import Classes
 from sdstream.estimator.locking import signals_held
-from sdstream.estimator.settings import one_of, whole
-from sdstream.explain.explanation import MOST_RULES, Explanation, Rule
-from sdstream.history.observing import Observing
+from sdstream.estimator.settings import one_of
 from sdstream.inputs.cells import are_among
 from sdstream.inputs.examples import Examples
 from sdstream.inputs.rows import Name, read_row
@@ -22,9 +20,10 @@ from sdstream.rectangles import workers
 from sdstream.rectangles.covers import cover_words
 from sdstream.rectangles.handover import IDLE, RUNNING
 from sdstream.rectangles.recut import kept_columns
-from sdstream.sd import inspection, layout, learner, saving
+from sdstream.sd import layout, learner, saving
 from sdstream.sd.answers import Rows, predict
 from sdstream.sd.erasure import erase
+from sdstream.sd.inspection import Inspecting
 from sdstream.sd.job import work
 from sdstream.sd.migrations import from_first_release
 from sdstream.sd.mix import N_SERVED
@@ -38,7 +37,7 @@ WORKER_ROWS = 200  # before these, rounds are too short to be worth handing over
 NEW_FEATURE_ROWS = 64  # at least, that a new feature is watched for before it gets its bins
 
 
-class SDClassifier(Observing):
+class SDClassifier(Inspecting):
     """Stochastic discrimination on a stream: thousands of random rectangles that vote.
 
     Parameters
@@ -106,32 +105,6 @@ class SDClassifier(Observing):
         self._text_columns: dict[Name, int] = {}
         self._row_texts: list[tuple[int, str]] = []
         self._bind_row()
-
-    def explain_one(self, x: Any, top: int = 5) -> Explanation:
-        """The `top` rules that weigh most in the answer for `x`, and the rest of its score."""
-        top = whole("top", top, 0, MOST_RULES)
-        with self._lock:
-            if not (proba := self._answer(x)):
-                return Explanation(None, 0.0, None, 0.0, [], {})
-            return inspection.explain(
-                self._learner, self._columns, self._labels, np.array(proba), self._shift(), top
-            )
-
-    def strongest_rules(self, top: int = 10) -> list[Rule]:
-        """Up to `top` rules per class. A vote is the log of the class's lift inside the rule."""
-        top = whole("top", top, 0, MOST_RULES)
-        with self._lock:
-            if not self.classes:
-                return []
-            return inspection.strongest_rules(self._learner, self._columns, self._labels, top)
-
-    def feature_importances(self) -> dict[Name, float]:
-        """Each feature's share of what is lost when it is shuffled among recent rows."""
-        with self._lock:
-            if not self.classes:
-                return {}
-            shares = inspection.importances(self._learner, self._columns.width).tolist()
-            return dict(sorted(zip(self.features, shares, strict=False), key=lambda item: -item[1]))
 
     def _shift(self) -> Floats:
         """What balancing adds to each class's score; all zero unless the model is balanced."""

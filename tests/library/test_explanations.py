@@ -4,12 +4,17 @@ import math
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 
-from sdstream import InputError, SDClassifier
+from sdstream import InputError, KNNClassifier, SDClassifier
 from sdstream.explain.explanation import Explanation
+from sdstream.inputs.batches import read_batch
 from sdstream.plots import plot_regions
-from tests.streams import restless
+from sdstream.rectangles.covers import unpacked
+from sdstream.sd.ballot import SCORES
+from sdstream.sd.votes.rectangles import COUNT_FLOOR
+from tests.streams import restless, threshold
 
 
 def orders(n):
@@ -35,7 +40,7 @@ def model():
 def holds(text, x):
     """Run a rule as Python."""
     code = re.sub(r"\{(.*?)\}", lambda found: repr(found[1].split(", ")), text)
-    return eval(code.replace("any row", "True"), {}, x)
+    return eval(code.replace(" = ", " == ").replace("any row", "True"), {}, x)
 
 
 @pytest.mark.parametrize("balanced", [False, True])
@@ -96,3 +101,144 @@ def test_regions_are_drawn_for_numbers_and_categories(model, tmp_path):
     assert (tmp_path / "regions.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(InputError, match="did you mean amount"):
         plot_regions(model, "amuont", "country")
+
+
+def names(n, seed=1):
+    letters = np.random.default_rng(seed).choice(list("abcdefghijklmnop"), (n, 2, 6))
+    return [" ".join(map("".join, name)).title() for name in letters]
+
+
+@pytest.mark.parametrize("column", [names(900), [f"c{i}" for i in range(900)], names(450) * 2])
+def test_a_column_of_names_has_no_importance_and_no_rule(column):
+    rows, labels = threshold(900)
+    flips = np.random.default_rng(1).random(900) < 0.2
+    model = SDClassifier(seed=1)
+    model.learn_many(pd.DataFrame(rows).assign(name=column), flips ^ labels)
+    assert model.feature_importances()["name"] < 0.02
+    rules = model.strongest_rules(5)
+    assert {rule.label for rule in rules} == {False, True}
+    assert not any("name" in rule.text for rule in rules)
+
+
+def test_ids_that_tell_the_class_are_important_even_if_each_is_rare():
+    rng = np.random.default_rng(0)
+    ids = rng.integers(5_000, size=30_000)
+    model = SDClassifier(seed=1, size="small")
+    model.learn_many([{"id": f"c{i}", "noise": rng.random()} for i in ids], ids % 2)
+    assert model.feature_importances()["id"] > 0.9
+
+
+def test_words_are_named_and_their_text_is_important():
+    rng, model = np.random.default_rng(0), SDClassifier(seed=1)
+    labels = rng.choice(["refund", "parcel"], 800).tolist()
+    rows = [
+        {"text": f"Hello {n}, my {y}?", "n": rng.random()}
+        for n, y in zip(names(800), labels, strict=True)
+    ]
+    model.learn_many(rows, labels)
+    explanation = model.explain_one({"text": "Where is the Refund", "n": 0.5}, top=1)
+    assert [rule.text for rule in explanation.rules] == ["text has 'refund'"]
+    assert next(iter(explanation.features)) == "text = Where is the Refund"
+    assert model.feature_importances()["text"] > 0.95
+
+
+def test_history_and_the_calendar_are_put_in_plain_words():
+    rng, start = np.random.default_rng(0), dt.datetime(2024, 1, 1)
+    cards, is_odd = rng.integers(40, size=5_000).tolist(), rng.random(5_000) < 0.05
+    rows = [
+        {"card": card, "amount": 1.2**card * (1 + 4 * odd), "at": start + dt.timedelta(hours=i)}
+        for i, (card, odd) in enumerate(zip(cards, is_odd.tolist(), strict=True))
+    ]
+    model = SDClassifier(seed=1, entities=["card"], time="at")
+    model.learn_many(rows, is_odd)
+    text = str(model.explain_one(rows[-1] | {"card": 3, "amount": 6 * 1.2**3}))
+    assert re.search(r"amount is \d\S* × this card's usual", text)
+    assert "amount over this card's usual > " in text
+    model = SDClassifier(seed=1)
+    model.learn_many([{"at": x["at"]} for x in rows], [x["at"].weekday() > 4 for x in rows])
+    best = next(rule for rule in model.strongest_rules(1) if rule.label)
+    assert "at's weekday in {Saturday, Sunday}" in best.text
+
+
+def test_no_rule_speaks_of_a_gap_that_was_never_seen(model):
+    explanation = model.explain_one({"country": "NG", "noise": 0.5}, top=5_000)
+    assert not any("amount" in rule.text for rule in explanation.rules)
+    assert not any("missing" in rule.text for rule in model.strongest_rules(50))
+    assert any("missing (amount)" in name for name in explanation.rest)
+    proba = model.predict_proba_one({"country": "NG", "noise": 0.5})
+    odds = proba[explanation.label] / proba[explanation.rival]
+    votes = sum(rule.vote for rule in explanation.rules)
+    assert votes + explanation.remainder == pytest.approx(math.log(odds), abs=1e-4)
+
+
+def test_the_features_behind_the_nearby_rows_add_up_to_their_vote():
+    X = np.random.default_rng(0).normal(size=(3_000, 3))
+    model = SDClassifier(seed=1)
+    model.learn_many(X, np.hypot(X[:, 0], X[:, 1]) < 1.1)
+    explanation = model.explain_one({0: 0.77, 1: 0.77, 2: 0.0})
+    assert sum(explanation.nearby.values()) == pytest.approx(explanation.rest["nearby rows"], 1e-4)
+    assert re.search(r"nearby rows, chiefly by x\[[01]\] = 0.7", str(explanation))
+
+
+def test_changing_the_feature_that_a_reason_names_changes_the_answer(model):
+    rows, _ = orders(300)
+    frauds = [x for x in rows if model.predict_one(x)]
+    reasons = model.reasons_many(rows)
+    assert reasons == [model.reasons_one(x) for x in rows]
+    assert all({*model.reasons_one(x, top=2)} == {"amount", "country"} for x in frauds)
+    donors = pd.DataFrame(orders(50)[0])
+    for x, found in zip(rows[:60], reasons, strict=False):
+        label = model.predict_one(x)
+        kept = {
+            name: model.predict_proba_many(donors.assign(**x | {name: donors[name]}))[label].mean()
+            for name in x
+        }
+        # Two features that each settle the answer alone can be changed one at a time to no effect.
+        assert kept[next(iter(found))] < 0.8 or min(kept.values()) > 0.8
+        assert abs(found.get("noise", 0)) < next(iter(found.values())) / 4
+    with pytest.raises(InputError, match="explain_one"):
+        KNNClassifier().reasons_one({})
+
+
+def plain_shares(model, x, best, rival):
+    """Each covering rectangle's vote, split evenly among the features that it tests."""
+    core, weights = model._learner.core, dict(zip(SCORES, model._learner.mix.weights, strict=False))
+    slots = np.flatnonzero(unpacked(model._covers(model._encode(read_batch([x]))))[0])
+    counts, recent, settled = model._learner.rectangles.votes_of(slots, len(model.classes))
+    odds = counts.sum(axis=0) / counts.sum() + COUNT_FLOOR / len(model.classes)
+    gaps = counts[:, best] - counts[:, rival]
+    votes = weights["counts"] * np.log(odds[best] / odds[rival]) * gaps / gaps.sum()
+    votes += weights["recent"] * (recent[:, best] - recent[:, rival])
+    votes += weights["settled"] * (settled[:, best] - settled[:, rival])
+    rejects, first = unpacked(core.job.indexes[core.job.live]), core.bins.first
+    parts = [[f] for f in range(len(model.features))] + core.pairs[:, :2].tolist()
+    shares = np.zeros(len(model.features))
+    for slot, vote in zip(slots, votes, strict=True):
+        tested = [
+            part for f, part in enumerate(parts) if rejects[first[f] : first[f + 1], slot].any()
+        ]
+        for part in tested:
+            np.add.at(shares, part, vote / len(tested) / len(part))
+    return dict(zip(model.features, shares, strict=True))
+
+
+def test_the_rectangles_shares_agree_with_a_plain_reference():
+    rows, labels = restless(2_000)
+    model = SDClassifier(seed=1)
+    model.learn_many(rows, labels)
+    for k, name in enumerate(SCORES):
+        model._learner.mix.weights[k] *= name in ("counts", "recent", "settled")
+    for x in rows[-10:]:
+        why = model.explain_one(x)
+        expected = plain_shares(model, x, model._numbers[why.label], model._numbers[why.rival])
+        found = dict.fromkeys(expected, 0) | model.reasons_one(x, top=10)
+        assert found == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_notebook_shows_tables_in_which_text_stays_text():
+    model = SDClassifier(seed=1, categorical=["<i>"])
+    model.learn_many([{"<i>": "<script>"}, {"<i>": "b"}] * 50, ["<b>", "c"] * 50)
+    for shown in model, model.explain_one({"<i>": "<script>"}):
+        page = shown._repr_html_()
+        assert all(f"<{tag}>" not in page for tag in ("i", "b", "script"))
+        assert all(part in page for part in ("<table", "&lt;i&gt;", "&lt;b&gt;"))
