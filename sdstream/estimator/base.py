@@ -207,6 +207,8 @@ class Estimator(base.Classifier):
                 columns.fill_row(row, remember=True)
             elif not w:
                 return
+            elif columns.new_words:
+                columns.remember_row(self._held_cells)
             if admission.next_review != NEVER:
                 admission.count_uses(columns.row)
             if w != 1.0 or self._weights.history is not None:

@@ -4,7 +4,7 @@ import math
 import reprlib
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import compress
+from itertools import compress, repeat
 from operator import itemgetter
 from typing import Any
 
@@ -15,12 +15,14 @@ from sdstream.errors import InputError, expect
 from sdstream.inputs.admission import Admission
 from sdstream.inputs.cells import are_categories, category_cell, category_cells, shortened
 from sdstream.inputs.erasure import Erasure
-from sdstream.inputs.rows import MAX_FEATURES, Moment, Name, Row, read_name
+from sdstream.inputs.rows import MAX_FEATURES, Moment, Name, Row, read_name, read_value
 from sdstream.inputs.tables import PLAIN_NUMBERS, Batch, Coded, DeclaredRows, Floats, Table
 from sdstream.inputs.units import STARTS, quantities, read_quantity
 
 SPARE_WORDS = 16_384
 
+_SPARSEST = 4  # columns per value of a row, past which going through its values is quicker
+_ABSENT = float("nan")  # found by its identity
 _NO_SOURCES = np.empty(0, np.intp)
 _BUILTIN = frozenset({float, int, bool})
 _PLAIN = PLAIN_NUMBERS - {Moment}
@@ -43,7 +45,8 @@ class Columns:
         self._words_have_units = False  # if so, a text's cell depends on its feature
         self._array_width = 0  # of the arrays learned
         self._last_id = 0  # of the dict that `row` was last filled from
-        self._last_values: tuple[Any, ...] = ()
+        self._last_values: Sequence[Any] = ()
+        self.new_words: tuple[tuple[str, float], ...] = ()  # in that row
         self._were_builtin = False
         self._sources: tuple[tuple[Name, ...] | None, NDArray[np.intp]]
         self._rebuild()
@@ -56,36 +59,78 @@ class Columns:
     # Rows as cells. Only learning may `remember` their texts and units.
 
     def fill_quickly(self, x: Any) -> bool:
-        """Write `x` into `self.row`, if it has just the known features and familiar values."""
-        if type(x) is not dict or self._categorical:
-            return False
-        if len(x) != len(self.slots) and len(x) - len(self.slots) != len(self.ignored & x.keys()):
+        """Write `x` into `self.row`, unless it holds something new or needs `read_row`.
+
+        Learning must then call `remember_row` if there are `new_words`.
+        """
+        if type(x) is not dict:
             return False
         try:
-            values = self._pick(x)
+            values = self._pick(x) if len(x) == len(self._names) else self._pick_some(x)
             # Usually a row is predicted and then learned.
             if id(x) == self._last_id and values == self._last_values:
                 return True
-            self._last_id, self._last_values = 0, values
+            self._last_id, self._last_values, self.new_words = 0, values, ()
             # A sum is the quickest proof that all are Python's numbers, if they were last time.
             were_builtin, self._were_builtin = self._were_builtin, False
             if were_builtin and type(sum(values, 0.0)) is float:
                 self._were_builtin = True
-            elif (kinds := set(map(type, values))) <= _PLAIN:
+            elif (kinds := set(map(type, values))) <= _PLAIN and not self._categorical:
                 self._were_builtin = kinds <= _BUILTIN
-            elif kinds <= _WORDS and not self._words_have_units:
-                values = tuple(map(self.words.get, values, values))
             else:
-                return False
+                values = self._cells_of_values(values, kinds)
             self._pack(self._bytes, 0, *values)
         except (KeyError, struct.error, TypeError, ValueError, OverflowError):
             return False
         self._last_id = id(x)
         return True
 
+    def _pick_some(self, x: dict[Any, Any]) -> Sequence[Any]:
+        """The values of a row that lacks some features, or has ignored ones."""
+        if len(x) * _SPARSEST < len(self._names):
+            raise KeyError
+        values = tuple(map(x.get, self._names, repeat(_ABSENT)))
+        ignored = [read_value(name, x[name]) for name in self.ignored if name in x]
+        if len(values) - values.count(_ABSENT) + len(ignored) != len(x):
+            raise KeyError
+        return values
+
+    def _cells_of_values(self, values: Sequence[Any], kinds: set[type]) -> Sequence[Any]:
+        words, categorical, names = self.words, self._categorical, self._names
+        if kinds <= _WORDS and not (categorical or self._words_have_units):
+            values = tuple(map(words.get, values, values))  # a learned category needs no reading
+            odd = [slot for slot, value in enumerate(values) if type(value) is str]
+        else:
+            odd = [slot for slot, value in enumerate(values) if type(value) not in _PLAIN]
+            odd = [*{*odd, *self._categorical_slots}] if categorical else odd
+        cells = list(values)
+        for slot in odd:
+            name = names[slot]
+            value = read_value(name, values[slot])
+            if type(value) is Moment and name not in self.dates:
+                raise KeyError
+            if name in categorical and not isinstance(value, str) and value == value:
+                value = _as_text(value)
+            if not isinstance(value, str):
+                cells[slot] = value
+            elif value[:1] in STARTS and (quantity := read_quantity(value)):
+                cells[slot] = quantity[0]
+                if self.units[name] != quantity[1]:
+                    raise KeyError
+            elif (cell := words.get(value)) is None:
+                cells[slot] = cell = category_cell(value)
+                self.new_words += ((shortened(value), cell),)
+            else:
+                cells[slot] = cell
+        return cells
+
+    def remember_row(self, held: Callable[[], Iterable[Floats]]) -> None:
+        self.words.update(self.new_words)
+        self.prune_words(lambda: [*held(), self.row])
+
     def fill_row(self, row: Row, remember: bool = False) -> None:
         """Write any row into `self.row`."""
-        self._last_id = 0
+        self._last_id, self.new_words = 0, ()
         self.row.fill(np.nan)
         self._fill(row, self.row[0], remember)
 
@@ -289,12 +334,13 @@ class Columns:
     def _rebuild(self) -> None:
         self._names = names = sorted(self.slots, key=self.slots.__getitem__)
         self._positions = sorted(name for name in names if type(name) is int and name >= 0)
+        self._categorical_slots = [self.slots[name] for name in self._categorical & set(names)]
         self._sources = None, _NO_SOURCES
         self.row: Floats = np.full((1, self.width), np.nan)
         self._last_id = 0
         self._bytes = self.row.reshape(-1).view(np.uint8).data
         self._pack = struct.Struct(f"{len(names)}d").pack_into
-        self._pick: Callable[[Any], tuple[Any, ...]] = (
+        self._pick: Callable[[Any], Sequence[Any]] = (
             itemgetter(*names) if len(names) > 1 else lambda x: tuple(x[name] for name in names)
         )
 
@@ -316,7 +362,7 @@ class Columns:
     def _keep_words(self, held: Iterable[Floats]) -> None:
         self.words = {None: math.nan} | self._held_words(held)
         self._word_limit = 2 * len(self.words) + SPARE_WORDS
-        self._last_id, self._last_values = 0, ()
+        self._last_id, self._last_values, self.new_words = 0, (), ()
 
     def _held_words(self, held: Iterable[Floats]) -> dict[Any, float]:
         if len(self.words) == 1:

@@ -105,6 +105,3 @@ def _column(column: Any) -> Any:
     if column.dtype in (nw.Date, nw.Datetime) and not column.null_count():
         return column.dt.timestamp("us").to_numpy().astype("datetime64[us]")
     return column.to_list()
-
-
-_frame = as_frame

@@ -161,3 +161,25 @@ def test_long_texts_are_told_apart_and_remembered_in_little_room():
     model.learn_many([{"text": text} for text in texts], range(20))
     assert [model.predict_one({"text": text}) for text in texts] == list(range(20))
     assert sum(map(len, model._columns.texts().values())) < 20 * 256
+
+
+@pytest.mark.parametrize("categorical", [[], ["a"]])
+def test_the_quick_way_with_single_rows_agrees_with_batches(categorical):
+    values = [3, 3.5, "3", " 3", True, None, "NA", "red", "5 kg", "6 lb", np.float32(2), "inf"]
+    values += [dt.date(2024, 1, 1), "2024-01-02", "x" * 300, ["tag"], 10**400, "e\u0301"]
+    rng = np.random.default_rng(0)
+    rows = [
+        {name: values[rng.integers(i // 20 + 1)] for name in "abct" if rng.random() < 0.9}
+        for i in range(20 * len(values))
+    ]
+    labels = rng.integers(2, size=len(rows)).tolist()
+    by_row, by_batch, by_table = (KNNClassifier(categorical=categorical, time="t") for _ in "123")
+    for x, y in zip(rows, labels, strict=True):
+        assert (
+            list(by_row.predict_proba_one(x).values()) == by_row.predict_proba_many([x])[0].tolist()
+        )
+        by_row.predict_one(x)
+        by_row.learn_one(x, y)
+        by_table.learn_many([x], [y])
+    by_batch.learn_many(rows, labels)
+    assert by_row.to_bytes() == by_batch.to_bytes() == by_table.to_bytes()
