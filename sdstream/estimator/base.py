@@ -1,21 +1,21 @@
 """The base class of every estimator: labels, weights, locking, batches and the model file."""
 
-import abc
 import inspect
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from operator import itemgetter
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from river import base
 
 from sdstream.errors import InputError, expect
 from sdstream.estimator.answers import Answers as Answers
 from sdstream.estimator.answers import Schedule as Schedule
+from sdstream.estimator.hooks import Classes as Classes
+from sdstream.estimator.hooks import Hooks
 from sdstream.estimator.kinds import KINDS, loads
 from sdstream.estimator.locking import Broken, model_lock, signals_held
 from sdstream.estimator.settings import whole
@@ -42,9 +42,7 @@ from sdstream.inputs.rows import (
     sorted_labels,
 )
 from sdstream.persistence import modelfile
-from sdstream.persistence.migrations import Saved, Step, migrated, newest
-
-Classes: TypeAlias = NDArray[np.int32]
+from sdstream.persistence.migrations import Saved, migrated, newest
 
 CHUNK_CELLS = 1 << 17  # a batch is encoded in parts that stay in the processor's cache
 
@@ -52,19 +50,9 @@ _PLAIN_LABELS = (bool, int, str)
 NO_CLASSES, NO_WEIGHTS, _NO_ROWS = np.empty(0, np.int32), np.empty(0), np.empty((0, 0))
 
 
-class Estimator(base.Classifier):
-    """A classifier that is a pure function of its settings and of what it was told.
+class Estimator(Hooks):
+    """A classifier that is a pure function of its settings and of what it was told."""
 
-    A subclass fills in the abstract methods. They see only cells (see `inputs.cells`) and class
-    numbers, always in writable C-ordered arrays, and are called with the model locked.
-    """
-
-    kind: ClassVar[str]
-    n_served: ClassVar[int] = 0  # numbers in a row of `Answers.votes`
-    has_shares: ClassVar[bool] = False
-    keeps_schedules: ClassVar[bool] = False  # whether `_learn_examples` may be given one
-    reads_time: ClassVar[bool] = False  # whether the `time` column is a feature too
-    migrations: ClassVar[tuple[Step, ...]] = ()  # see `persistence.migrations`
     history: Any = None  # of entities, in the kinds that keep one
 
     def __init__(
@@ -91,80 +79,6 @@ class Estimator(base.Classifier):
         self._columns = Columns(self.categorical, ignored)
         self._weights = Weights()
         self._lock = model_lock()
-
-    # What a subclass provides
-
-    @abc.abstractmethod
-    def _reshape(self, width: int, n_classes: int, renamed: list[int]) -> None:
-        """Make room for this many columns and classes, which are no fewer than before.
-
-        The columns in `renamed` now hold a new feature, which earlier rows lack. A feature's first
-        date brings a call too. The first call comes before any other method is used.
-        """
-
-    @abc.abstractmethod
-    def _keep_columns(self, kept: NDArray[np.int32]) -> None:
-        """Drop all columns but these, which keep their order."""
-
-    @abc.abstractmethod
-    def _erase(self, slot: int, cells: Floats) -> None:
-        """Forget the remembered rows that hold one of these cells in this column."""
-
-    @abc.abstractmethod
-    def _learn(self, cells: Floats, classes: Classes, weights: Floats, out: Floats) -> None:
-        """Learn rows in order. Unless `out` is empty, write each row's prior prediction there."""
-
-    @abc.abstractmethod
-    def _predict(self, cells: Floats, out: Floats) -> None:
-        """Write probabilities that sum to 1, a row of `out` for each row of `cells`."""
-
-    @abc.abstractmethod
-    def _state(self) -> dict[str, Any]:
-        """All that later answers depend on, as arrays and msgpack's plain types."""
-
-    @abc.abstractmethod
-    def _restore(self, state: dict[str, Any]) -> None:
-        """Check and take over a `_state()`. Columns, classes and `rows_learned` are already set."""
-
-    @abc.abstractmethod
-    def _held_cells(self) -> Iterable[Floats]:
-        """Arrays that hold every category whose text the model may still have to show.
-
-        The first is its remembered rows.
-        """
-
-    def _learn_examples(
-        self,
-        examples: Examples,
-        cells: Floats,
-        classes: Classes,
-        weights: Floats,
-        out: Floats,
-        schedule: Schedule | None,
-    ) -> None:
-        """`_learn`, for a model that also uses the rows' text, served votes or corrections."""
-        self._learn(cells, classes, weights, out)
-
-    def _answer_rows(self, batch: Batch, cells: Floats, answers: Answers) -> None:
-        """`_predict`, for a model that also uses the rows' text, or fills in votes or shares."""
-        self._predict(cells, answers.proba)
-
-    def _read_batch(self, X: Any) -> Batch:
-        return read_batch(X)
-
-    def _read_text(self, x: Any) -> None:
-        """Take what the cells leave out from the row that is now in `self._columns.row`."""
-
-    def _learn_row(self, number: int, weight: float) -> None:
-        """Learn `self._columns.row`."""
-        self._learn(self._columns.row, np.array([number], np.int32), np.array([weight]), _NO_ROWS)
-
-    def _predict_row(self) -> list[float]:
-        """The probabilities of `self._columns.row`."""
-        out = np.empty((1, len(self.classes)))
-        self._predict(self._columns.row, out)
-        proba: list[float] = out[0].tolist()
-        return proba
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
@@ -259,7 +173,7 @@ class Estimator(base.Classifier):
     def check_columns(self, batch: Batch) -> None:
         """Refuse a frame or an array whose columns are not the model's."""
         with self._lock:
-            self._columns.check(batch)
+            self._columns.shape.check(batch)
 
     def _meet(self, row: Row, label: Label) -> int:
         """Register what is new in a labelled row, and return its class's number."""
@@ -398,7 +312,7 @@ class Estimator(base.Classifier):
     def answer_batch(self, batch: Batch, votes: bool = False, reasons: bool = False) -> Answers:
         """The rows' probabilities, and if asked their served votes and their features' shares."""
         with self._lock:
-            self._columns.check(batch)
+            self._columns.shape.check(batch)
             answers = self._answer_all(batch, votes, reasons)
             return answers._replace(proba=self._sorted(answers.proba)) if self._sort else answers
 

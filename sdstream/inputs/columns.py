@@ -1,7 +1,6 @@
 """Which column of a model's arrays holds each feature, and how rows become cells."""
 
 import math
-import reprlib
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import compress, repeat
@@ -11,12 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sdstream.errors import InputError, expect
+from sdstream.errors import expect
 from sdstream.inputs.admission import Admission
 from sdstream.inputs.cells import are_categories, category_cell, category_cells, shortened
 from sdstream.inputs.erasure import Erasure
 from sdstream.inputs.rows import MAX_FEATURES, Moment, Name, Row, read_name, read_value
-from sdstream.inputs.tables import PLAIN_NUMBERS, Batch, Coded, DeclaredRows, Floats, Table
+from sdstream.inputs.shape import Shape
+from sdstream.inputs.tables import PLAIN_NUMBERS, Batch, Coded, Floats, Table
 from sdstream.inputs.units import STARTS, quantities, read_quantity
 
 SPARE_WORDS = 16_384
@@ -43,7 +43,7 @@ class Columns:
         self._word_limit = SPARE_WORDS
         self.units: dict[Name, str] = {}  # a feature's first; amounts in others are categories
         self._words_have_units = False  # if so, a text's cell depends on its feature
-        self._array_width = 0  # of the arrays learned
+        self.shape = Shape()
         self._last_id = 0  # of the dict that `row` was last filled from
         self._last_values: Sequence[Any] = ()
         self.new_words: tuple[tuple[str, float], ...] = ()  # in that row
@@ -226,36 +226,8 @@ class Columns:
             texts = [_as_text(number) for number in numbers.tolist() if number == number]
             yield j, Coded(np.where(codes < len(texts), codes, -1).astype(np.int32), texts)
 
-    # Frames and arrays that cannot be meant for this model
-
-    def check(self, batch: Batch) -> None:
-        names = _declared_names(batch)
-        if not names or not self.slots or not len(batch):
-            return
-        if isinstance(names, range) and self._positions:
-            wanted = max(self._array_width, self._positions[-1] + 1)
-            is_exact = self._array_width or wanted == len(self._positions)
-            if len(names) < wanted or (is_exact and len(names) > wanted):
-                raise InputError(
-                    f"the array has {len(names):,} columns, but the model has learned "
-                    f"{wanted:,}; to add or leave out features, give each row as a dict"
-                )
-        elif not self._knows_any(names, batch):
-            given = "0, 1 and so on" if isinstance(names, range) else reprlib.repr(list(names))
-            raise InputError(
-                f"the model knows none of these columns: they are {given}, "
-                f"and its features are {reprlib.repr(self._names)}"
-            )
-
-    def _knows_any(self, names: Sequence[Name], batch: Batch) -> bool:
-        if not isinstance(names, range) and not self.slots.keys().isdisjoint(names):
-            return True
-        return not isinstance(batch, Table) and not all(map(self.slots.keys().isdisjoint, batch))
-
     def note_width(self, batch: Batch) -> None:
-        """An array's width does not follow from its features if some columns stay empty."""
-        if isinstance(names := _declared_names(batch), range):
-            self._array_width = len(names)
+        self.shape.learn(batch)
 
     # What is new in a labelled row
 
@@ -333,7 +305,7 @@ class Columns:
 
     def _rebuild(self) -> None:
         self._names = names = sorted(self.slots, key=self.slots.__getitem__)
-        self._positions = sorted(name for name in names if type(name) is int and name >= 0)
+        self.shape.follow(names)
         self._categorical_slots = [self.slots[name] for name in self._categorical & set(names)]
         self._sources = None, _NO_SOURCES
         self.row: Floats = np.full((1, self.width), np.nan)
@@ -381,11 +353,10 @@ class Columns:
     # Saving
 
     def state(self, held: Iterable[Floats]) -> dict[str, Any]:
-        is_plain = self._array_width == len(self._positions)
         return self.admission.state() | {
             "names": self.names,
             "width": self.width,
-            "array_width": 0 if is_plain else self._array_width,
+            "array_width": self.shape.state(),
             "dates": sorted(self.dates, key=repr),
             "units": sorted(self.units.items(), key=repr),
             # Sorting many takes a while, so it is left to whoever writes the file.
@@ -396,7 +367,7 @@ class Columns:
     def restore(self, state: dict[str, Any]) -> None:
         self._number(map(read_name, state["names"]))
         self.admission.restore(state)
-        self.width, self._array_width = int(state["width"]), int(state["array_width"])
+        self.width, self.shape.array_width = int(state["width"]), int(state["array_width"])
         self.dates = set(map(read_name, state["dates"]))
         self.units = {read_name(name): str(unit) for name, unit in state["units"]}
         self.words.update(zip(state["words"], category_cells(state["words"]).tolist(), strict=True))
@@ -406,17 +377,6 @@ class Columns:
         expect(names.isdisjoint(admission.waiting) and names >= admission.on_trial, "the features")
         expect(len(names) <= self.width <= admission.room <= MAX_FEATURES, "the column count")
         self._rebuild()
-
-
-def _declared_names(batch: Batch) -> Sequence[Name]:
-    """The columns of a frame, those of an array as a range, or none for a list of rows."""
-    if not (batch.declared if isinstance(batch, Table) else isinstance(batch, DeclaredRows)):
-        return ()
-    assert isinstance(batch, Table | DeclaredRows)
-    names = batch.names
-    if not isinstance(names, range) and names[:1] == (0,) and names == tuple(range(len(names))):
-        return range(len(names))
-    return names
 
 
 def _as_text(number: float) -> str:
