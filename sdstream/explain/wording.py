@@ -6,7 +6,7 @@ from itertools import compress
 import numpy as np
 from numpy.typing import NDArray
 
-from sdstream.explain.values import feature_name, number_text, shown
+from sdstream.explain.values import excerpt, feature_name, number_text, shown
 from sdstream.inputs.columns import Columns
 from sdstream.inputs.rows import Name
 from sdstream.native.state import U8, I32x2, U64x2
@@ -59,6 +59,9 @@ class Wording:
         if self._is_weekday(f) and number in range(len(WEEKDAYS)):
             return WEEKDAYS[int(number)]
         return number_text(number, f in self._dates)
+
+    def word(self, f: int, word: str) -> str:
+        return f"{self.name(f)} has {excerpt(word, quoted=True)}"
 
     def rectangle(self, index: U64x2, slot: int) -> str:
         first = self._bins.first

@@ -84,6 +84,8 @@ def _pandas_column(column: Any) -> Any:
         return column.to_numpy(np.float64, na_value=np.nan)
     if column.dtype.kind == "M" and "pyarrow" not in column.dtype.name:
         return column.to_numpy("datetime64[us]")
+    if hasattr(column.dtype, "pyarrow_dtype") and column.dtype.type is not str:
+        return _arrow_values(column.array.__arrow_array__())
     if column.dtype.type is not str and column.dtype.name != "category":
         return column.tolist()
     codes, values = column.factorize()
@@ -104,4 +106,10 @@ def _column(column: Any) -> Any:
         )
     if column.dtype in (nw.Date, nw.Datetime) and not column.null_count():
         return column.dt.timestamp("us").to_numpy().astype("datetime64[us]")
-    return column.to_list()
+    is_arrow = column.implementation.is_pyarrow()
+    return _arrow_values(column.to_native()) if is_arrow else column.to_list()
+
+
+def _arrow_values(column: Any) -> Any:
+    """By default Arrow gives a map as a list of pairs."""
+    return column.to_pylist(maps_as_pydicts="lossy")

@@ -164,6 +164,8 @@ def from_columns(
 
 def _unnested(name: Any, column: Any, depth: int) -> Iterator[tuple[Any, Any]]:
     """The column, or one for each of its parts if all its maps or lists of numbers are alike."""
+    if getattr(column, "ndim", 1) > 1:  # a field of a structured array
+        column = list(column)
     if isinstance(column, Coded | Sparse) or getattr(column, "dtype", object) != np.dtype(object):
         yield name, column
         return

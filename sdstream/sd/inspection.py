@@ -1,5 +1,8 @@
 """What an `SDClassifier` can say of itself: why it answers so, and its best rules and features."""
 
+import re
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,19 +10,23 @@ import numpy as np
 from sdstream.estimator.settings import whole
 from sdstream.explain.explanation import MOST_RULES, Explanation, Rule, class_counts
 from sdstream.explain.values import feature_name
-from sdstream.explain.wording import Wording
+from sdstream.explain.wording import RECENT_ROWS, Wording
 from sdstream.history.layout import READ
 from sdstream.history.observing import Observing
 from sdstream.history.wording import phrase, sentence
+from sdstream.inputs.cells import are_categories
 from sdstream.inputs.rows import Label, Name
-from sdstream.native.state import U8, F32x2, U64x2
+from sdstream.native.state import F32, U8, U16, F32x2, F64x2
 from sdstream.sd.answers import Learner
-from sdstream.sd.importance import importances
+from sdstream.sd.importance import importances, recent_rows
 from sdstream.sd.reasons import Explainer
 from sdstream.sd.texts import pack_texts, row_texts
 
 PRIOR_ROWS = 4  # at the base rates, added to a rule's counts so that a few rows prove little
 CANDIDATES = 8  # rectangles looked at for each rule wanted, since many read alike
+LEAST_WORD_ROWS = 8  # of the recent ones, for a word to be a rule
+
+_WORD = re.compile(r"[\u2e80-\U0010ffff]|[^\W_\u2e80-\U0010ffff]+")  # an ideograph is a word
 
 
 class Inspecting(Observing):
@@ -61,8 +68,23 @@ class Inspecting(Observing):
             counts = vote.table[: job.n_live, : len(self.classes)]
             counts = counts / vote.count_gains[: job.n_live, None]
             index, wording = job.indexes[job.live].copy(), self._wording(None)
-            labels, order = self._labels, self._order
-        return _strongest(counts, index, wording, labels, order, top)
+            labels, order, slots = self._labels, self._order, list(self._text_columns.values())
+            cells, classes = recent_rows(self._learner, RECENT_ROWS if slots else 0)
+            cells = np.ascontiguousarray(cells[:, slots])
+            texts = self._columns.texts(cells)
+        words, word_counts = _count_words(cells, classes, texts, len(labels))
+        # The first rectangle is the whole space.
+        usable = np.flatnonzero(~wording.anecdotes(index)[1 : len(counts)]) + 1
+
+        def text_of(k: int) -> str:
+            if k < len(usable):
+                return wording.rectangle(index, int(usable[k]))
+            column, word = words[k - len(usable)]
+            return wording.word(slots[column], word)
+
+        priors = (counts[0] + 1) / (counts[0] + 1).sum()
+        counts = np.vstack([counts[usable], word_counts])
+        return _strongest(counts, priors, text_of, labels, order, top)
 
     def feature_importances(self) -> dict[Name, float]:
         """Each feature's share of what is lost when it is shuffled among recent rows."""
@@ -97,25 +119,43 @@ def _printable(text: str | None) -> str | None:
     return text if text is None or text.isprintable() else repr(text)
 
 
+def _count_words(
+    cells: F64x2, classes: U16, texts: dict[int, str], n_classes: int
+) -> tuple[list[tuple[int, str]], F32x2]:
+    """The frequent words in these cells, each with its column, and their rows in each class."""
+    holders = defaultdict(list)
+    rows, columns = np.nonzero(are_categories(cells))
+    codes = cells.view(np.int64)[rows, columns].tolist()
+    for label, column, code in zip(classes[rows].tolist(), columns.tolist(), codes, strict=True):
+        for word in dict.fromkeys(_WORD.findall(texts.get(code, "").lower())):
+            holders[column, word].append(label)
+    words = [word for word, labels in holders.items() if len(labels) >= LEAST_WORD_ROWS]
+    counts = [np.bincount(holders[word], minlength=n_classes) for word in words]
+    return words, np.array(counts, np.float32).reshape(-1, n_classes)
+
+
 def _strongest(
-    counts: F32x2, index: U64x2, wording: Wording, labels: list[Label], order: list[int], top: int
+    counts: F32x2,
+    priors: F32,
+    text_of: Callable[[int], str],
+    labels: list[Label],
+    order: list[int],
+    top: int,
 ) -> list[Rule]:
-    """For each class, the rectangles that hold many of its recent rows and few others."""
-    priors = (counts[0] + 1) / (counts[0] + 1).sum()  # the first rectangle is the whole space
+    """For each class, the rules that hold many of its recent rows and few others."""
     sizes = counts.sum(axis=1) + PRIOR_ROWS
-    slots = np.flatnonzero(~wording.anecdotes(index)[: len(counts)])
     worded: dict[int, tuple[str, dict[Label, float]]] = {}
     rules = []
-    for c, own in zip(order, counts[slots].T[order], strict=True):
-        rates = (own + PRIOR_ROWS * priors[c]) / sizes[slots]
+    for c, own in zip(order, counts.T[order], strict=True):
+        rates = (own + PRIOR_ROWS * priors[c]) / sizes
         lifts = np.log(rates / priors[c])
         strengths = np.sqrt(own) * rates * lifts
         strong = np.flatnonzero(strengths > 0)
         found: dict[str, Rule] = {}
         for k in strong[np.argsort(-strengths[strong], kind="stable")[: CANDIDATES * top]].tolist():
-            if (slot := int(slots[k])) not in worded:
-                worded[slot] = wording.rectangle(index, slot), class_counts(labels, counts[slot])
-            text, held = worded[slot]
+            if k not in worded:
+                worded[k] = text_of(k), class_counts(labels, counts[k])
+            text, held = worded[k]
             if text not in found:
                 held = held | {labels[c]: float(own[k])}
                 found[text] = Rule(text, labels[c], held, float(lifts[k]))

@@ -151,7 +151,7 @@ class Explainer:
                 continue
             if end > begin:
                 words = self._letters[begin:end].tobytes().decode("utf-32-le")
-                text = f"{self._wording.name(f)} has {excerpt(words, quoted=True)}"
+                text = self._wording.word(f, words)
             else:
                 text = " and ".join(map(self._test, columns))
             votes[text] += self._weights["sparse"] * lead

@@ -140,6 +140,10 @@ def test_words_are_named_and_their_text_is_important():
     assert [rule.text for rule in explanation.rules] == ["text has 'refund'"]
     assert next(iter(explanation.features)) == "text = Where is the Refund"
     assert model.feature_importances()["text"] > 0.95
+    assert [rule.text for rule in model.strongest_rules(1)] == [
+        "text has 'parcel'",
+        "text has 'refund'",
+    ]
 
 
 def test_history_and_the_calendar_are_put_in_plain_words():

@@ -172,11 +172,14 @@ def test_a_sparse_columns_fill_value_is_an_absent_key():
     assert rows_of(frame) == [{"n": 0}, {"word": 3, "n": 1}, {}]
 
 
-def test_wide_integers_and_uuids_in_frames():
+def test_the_rarer_types_of_column():
     assert rows_of(pl.DataFrame({"a": pl.Series([2**70, None], dtype=pl.Int128)})) == [
         {"a": 2.0**70},
         {},
     ]
+    maps = {"m": pa.array([[("a", 1)], [("b", 2)]], pa.map_(pa.string(), pa.int64()))}
+    assert rows_of(pa.table(maps)) == rows_of(arrow_backed(maps)) == [{"m.a": 1}, {"m.b": 2}]
+    assert rows_of(np.array([([1, 2],)], [("v", "f4", 2)])) == [{"v.0": 1, "v.1": 2}]
     ids = pa.array([UUID(int=1).bytes], pa.uuid())
     assert rows_of(pa.table({"id": ids})) == [{"id": str(UUID(int=1))}]
 
