@@ -13,15 +13,15 @@ def restless(n, seed=0):
     """Numbers, categories and gaps, with features and classes that arrive late."""
     rng = np.random.default_rng(seed)
     rows, labels = [], []
-    for i, (a, b, c, luck) in enumerate(rng.random((n, 4)).tolist()):
+    for i, (a, b, c, noise) in enumerate(rng.random((n, 4)).tolist()):
         row = {"a": a, "b": b, "time": float(i), "town": f"t{int(c * c * 40)}"}
-        if luck < 0.1:
+        if noise < 0.1:
             row["b"] = None
         if i > n // 3:
-            row["late", 1] = c + luck
-        if i > 2 * n // 3 and luck > 0.7:
+            row["late", 1] = c + noise
+        if i > 2 * n // 3 and noise > 0.7:
             row[7] = "on" if a > 0.3 else 2.5
-        label = "high" if a + b > 1 + 0.2 * (luck - 0.5) else "low"
+        label = "high" if a + b > 1 + 0.2 * (noise - 0.5) else "low"
         rows.append(row)
         labels.append("new" if i > 0.8 * n and c > 0.9 else label)
     return rows, labels

@@ -1,4 +1,7 @@
-"""Every kind of model on every shape of input, and the cost of first use."""
+"""Every kind of model on every shape of input, and the cost of first use.
+
+`python -m benchmarks.library.wide` measures only how costs grow, and rewrites docs/api.md.
+"""
 
 import os
 import subprocess
@@ -14,7 +17,7 @@ from river import preprocessing
 
 import sdstream
 from benchmarks.library.streams import row_by_row, timed
-from benchmarks.pages import markdown_table
+from benchmarks.pages import machine, markdown_table, rewrite
 
 ROWS = 10_000
 NEW_ROWS = 1_024
@@ -106,3 +109,46 @@ def first_use(_: Path) -> str:
         f"first prediction comes {first:.1f} s after Python starts, and `sdstream --help` takes "
         f"{usage:.2f} s."
     )
+
+
+def growth() -> str:
+    """Each job at a usual size and at ten times that, in processor time."""
+
+    def learned(*stream: Any) -> Any:
+        model = sdstream.SDClassifier(seed=1, background=False)
+        model.learn_many(*stream)
+        return model
+
+    def cost(work: Any, *arguments: Any, per: int = 1) -> str:
+        seconds = timed(work, *arguments)[1] / per
+        return f"{seconds * 1e6:,.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:,.1f} ms"
+
+    def by_shape(width: int, n_classes: int, n: int) -> list[str]:
+        X, y = numbers(n + NEW_ROWS // 2, width, n_classes)
+        model, new = learned(X[:n], y[:n]), X[n:]
+        return [
+            cost(model.predict_many, new, per=len(new)),
+            cost(model.reasons_many, new, per=len(new)),
+            cost(model.learn_many, new, y[n:], per=len(new)),
+            cost(model.explain_one, new.iloc[0].to_dict()),
+            cost(model.strongest_rules),
+            cost(model.feature_importances),
+        ]
+
+    shapes = {
+        "10 features": (10, 2, ROWS),
+        "1,000": (1_000, 2, NEW_ROWS),
+        "10,000": (10_000, 2, NEW_ROWS),
+        "100 classes": (10, 100, ROWS),
+        "1,000 classes": (10, 1_000, ROWS),
+    }
+    jobs = [f"`{job}`, a row" for job in ("predict_many", "reasons_many", "learn_many")]
+    jobs += ["`explain_one`", "`strongest_rules`", "`feature_importances`"]
+    columns = [by_shape(*shape) for shape in shapes.values()]
+    table = markdown_table(["", *shapes], zip(jobs, *columns, strict=True))
+    return f"{table}\n\nThese are processor times of `SDClassifier` on {machine()}."
+
+
+if __name__ == "__main__":
+    sdstream.warm_up("sd")
+    rewrite("api.md", "growth", growth())

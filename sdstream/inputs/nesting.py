@@ -18,8 +18,8 @@ def is_nested(value: Any) -> bool:
     return isinstance(value, _NESTED)
 
 
-def flatten(x: Any) -> dict[Any, Any]:
-    """A row without maps or lists. Its values are still to be read.
+def flatten(x: Any, depth: int = 0) -> dict[Any, Any]:
+    """A row without maps or lists. Its values are still to be read. `x` may lie at a `depth`.
 
     >>> flatten({"shop": {"town": "Cork"}, "tags": ["new", "gift"], "at": [51.9, -8.5]})
     {'shop.town': 'Cork', 'tags.new': True, 'tags.gift': True, 'at.0': 51.9, 'at.1': -8.5}
@@ -41,7 +41,7 @@ def flatten(x: Any) -> dict[Any, Any]:
             elif value is not None and flat[name] is not value:
                 raise InputError(f"feature {name!r} appears twice, once inside a map or list")
 
-    add(x.items(), 0)
+    add(x.items(), depth)
     return flat
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdstream.errors import InputError
-from sdstream.inputs.nesting import MAX_DEPTH, is_nested, part_name
+from sdstream.inputs.nesting import MAX_DEPTH, flatten, is_nested, part_name
 from sdstream.inputs.rows import (
     Moment,
     Name,
@@ -181,6 +181,8 @@ def _unnested(name: Any, column: Any, depth: int) -> Iterator[tuple[Any, Any]]:
             parts = [None if value is None else value[key] for value in column]
             yield from _unnested(part_name(name, key), parts, depth + 1)
     else:
+        for value in column if depth else ():  # later on, the depth so far is no longer known
+            flatten({name: value}, depth)
         yield name, Sparse(range(len(column)), column)
 
 

@@ -225,12 +225,12 @@ def _shrink(job: Job, task: int) -> tuple[float, float]:
                 other = _needy_row(job, second)
                 if sketch.inside[other >> 6] >> np.uint64(other & 63) & np.uint64(1):
                     break
-            luck = bits(job.rng)
-            f = differing_feature(sketch, rows, anchor, other, luck)
+            random_bits = bits(job.rng)
+            f = differing_feature(sketch, rows, anchor, other, random_bits)
             if f < 0:
                 continue
             mine = int(np.int64(rows[anchor, f]))
-            low, high = propose(mine, int(np.int64(rows[other, f])), bins.numbers[f], luck)
+            low, high = propose(mine, int(np.int64(rows[other, f])), bins.numbers[f], random_bits)
             low, high = (low, high) if low <= high else (mine, mine)
             keep, line = low <= mine <= high, bins.first[f]
             a, met_a = _count(job, task, 0, line + low, line + high, keep)

@@ -16,7 +16,7 @@ from sdstream.inputs.batches import read_batch, read_labels
 from sdstream.inputs.cells import category_cell, category_cells
 from sdstream.inputs.columns import SPARE_WORDS, Columns
 from sdstream.inputs.examples import read_examples
-from sdstream.inputs.rows import read_row
+from sdstream.inputs.rows import MAX_DEPTH, read_row
 from sdstream.inputs.units import as_numbers, read_quantity
 
 DAY = 1_704_153_600.0  # 2024-01-02
@@ -158,7 +158,16 @@ def test_nesting_has_limits():
     loop["a"] = loop
     for _ in range(12):
         repeated = [repeated] * 10
-    for x, cause in (loop, "deep"), ({"a": repeated}, "values"), ({"a": [0] * 10_001}, "features"):
+    deepest = 1
+    for _ in range(MAX_DEPTH + 1):
+        deepest = {"a": deepest}
+    assert rows_of([deepest]) == [read_row(deepest)]
+    for x, cause in (
+        ({"a": deepest}, "deep"),
+        (loop, "deep"),
+        ({"a": repeated}, "values"),
+        ({"a": [0] * 10_001}, "features"),
+    ):
         for read in read_row, lambda x: read_batch([x]):
             with pytest.raises(LimitError, match=cause):
                 read(x)
