@@ -13,7 +13,7 @@ from sdstream.inputs.batches import read_batch
 from sdstream.plots import plot_regions
 from sdstream.rectangles.covers import unpacked
 from sdstream.sd.ballot import SCORES
-from sdstream.sd.votes.rectangles import COUNT_FLOOR
+from sdstream.sd.votes.rectangles import COUNT_FLOOR, SHARING_ROWS, SHARING_STRIDE
 from tests.streams import restless, threshold
 
 
@@ -205,7 +205,7 @@ def test_changing_the_feature_that_a_reason_names_changes_the_answer(model):
 
 
 def plain_shares(model, x, best, rival):
-    """Each covering rectangle's vote, split evenly among the features that it tests."""
+    """Each covering rectangle's vote, split among its tests by the sampled rows they keep out."""
     core, weights = model._learner.core, dict(zip(SCORES, model._learner.mix.weights, strict=False))
     slots = np.flatnonzero(unpacked(model._covers(model._encode(read_batch([x]))))[0])
     counts, recent, settled = model._learner.rectangles.votes_of(slots, len(model.classes))
@@ -217,12 +217,13 @@ def plain_shares(model, x, best, rival):
     rejects, first = unpacked(core.job.indexes[core.job.live]), core.bins.first
     parts = [[f] for f in range(len(model.features))] + core.pairs[:, :2].tolist()
     shares = np.zeros(len(model.features))
+    sampled = np.arange(core.job.end - SHARING_ROWS * SHARING_STRIDE, core.job.end, SHARING_STRIDE)
+    lines = core.ring.bins[sampled % len(core.ring.classes)] + first[:-1]
     for slot, vote in zip(slots, votes, strict=True):
-        tested = [
-            part for f, part in enumerate(parts) if rejects[first[f] : first[f + 1], slot].any()
-        ]
-        for part in tested:
-            np.add.at(shares, part, vote / len(tested) / len(part))
+        tested = [f for f in range(len(parts)) if rejects[first[f] : first[f + 1], slot].any()]
+        kept_out = rejects[lines[:, tested], slot].sum(axis=0) + 0.5
+        for f, n in zip(tested, kept_out, strict=True):
+            np.add.at(shares, parts[f], vote * n / kept_out.sum() / len(parts[f]))
     return dict(zip(model.features, shares, strict=True))
 
 
