@@ -107,7 +107,7 @@ class Dispatcher:
             if handler is None:
                 return
             if request.bulky:
-                outcome = self._in_turn(caller, handler, request)
+                outcome: Any = self._in_turn(caller, handler, request)
             else:
                 outcome = handler(self._registry, request)
             if type(outcome) is not dict:

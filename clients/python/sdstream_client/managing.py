@@ -54,7 +54,7 @@ class Managing(BaseClient):
 
     @operation
     def create_model(
-        self, kind: str | None = None, settings: Message | None = None, **policy: Any
+        self, /, kind: str | None = None, settings: Message | None = None, **policy: Any
     ) -> Plan[None]:
         """Create the model. `settings` are the parameters of its kind, such as `entities`."""
         return self._call(
@@ -62,7 +62,7 @@ class Managing(BaseClient):
         )
 
     @operation
-    def configure(self, **policy: Any) -> Plan[None]:
+    def configure(self, /, **policy: Any) -> Plan[None]:
         """Change the given parts of the model's policy. None returns a part to its default."""
         return self._call("write", {"op": "configure"} | _fields(policy))
 
@@ -132,7 +132,7 @@ class Managing(BaseClient):
 
     @operation
     def import_model(
-        self, source: File | bytes, replace: bool = False, **policy: Any
+        self, /, source: File | bytes, replace: bool = False, **policy: Any
     ) -> Plan[None]:
         """Serve a model file, or the bytes of one, under this client's model name."""
         size = len(source) if isinstance(source, bytes) else Path(source).stat().st_size

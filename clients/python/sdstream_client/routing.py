@@ -45,7 +45,7 @@ class Router:
         key = endpoint, self._kind.scope()
         if key not in self._connections:
             for other, connection in list(self._connections.items()):
-                if connection.is_obsolete and self._connections.pop(other, None):
+                if connection.is_obsolete and self._connections.pop(other, None) is connection:
                     connection.close()
             self._connections.setdefault(key, self._kind(endpoint, self.access))
         return self._connections[key]

@@ -62,7 +62,9 @@ class Gate:
         self._set(shut=False)
         for router in self._routers:
             router.disable_monitor()
-        for owned in (*self._monitors, *self._listeners.values(), self._decoy, self._stop):
+        for monitor in self._monitors:
+            monitor.close()
+        for owned in (*self._listeners.values(), self._decoy, self._stop):
             owned.close()
 
     def _run(self) -> None:
