@@ -1,91 +1,169 @@
-"""Labels that come grouped by class, against the same rows learned in order."""
+"""Late labels through a real daemon. Writes its results into docs/labels.md."""
 
+import argparse
+import itertools
+import multiprocessing
+import tempfile
+import textwrap
+import threading
 import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from sklearn.metrics import roc_auc_score
 
 import sdstream
-from benchmarks.pages import markdown_table
+from benchmarks.daemon.common import milliseconds, timed
+from benchmarks.daemon.writes import rate
+from benchmarks.pages import machine, markdown_table, rewrite
 from sdstream_client import Client
-from tests.daemons import Daemon
+from tests.daemon.measures import stream
+from tests.daemons import START_SECONDS, Daemon, Plain
+from tests.labels.schedules import SAMPLES, SCHEDULES, in_order, mean_range, replay
 
-SEED = 1
-NEVER = 10**9
-DAY_SECONDS = 0.1  # the clock of the trial in which negatives take the default label
+SETTINGS = {"seed": 1, "time": "time"}
+DAY_ROWS, DAYS, WARM_ROWS = 400, 100, 10_000
+SAMPLE_DAYS, SAMPLE_WARM_ROWS = 75, {"letter": 4_000, "elec2": 10_000, "covtype": 10_000}
+RARE = 0.003
 
-# The days after which a positive is reported, from and to, and a negative.
-SCHEDULES = {
-    "Positives the next day, negatives after 3 weeks": (1, 1, 21),
-    "Positives after 1 to 40 days, negatives after 3 weeks": (1, 40, 21),
-    "Positives after 1 to 7 days, negatives never (`label_after` 30 days)": (1, 7, NEVER),
-}
+_numbers = itertools.count()
 
 
-def files(y, day_rows, schedule):
-    """For each day: its rows, then the rows of that day's file of positives and of negatives."""
-    soonest, latest, negatives = schedule
-    day = np.arange(len(y)) // day_rows
-    delays = np.random.default_rng(0).integers(soonest, latest + 1, len(y))
-    reported = day + np.where(y == 1, delays, negatives)
-    for today in range(day[-1] + 1):
-        due = reported == today
-        yield [np.flatnonzero(rows) for rows in (day == today, due & (y == 1), due & (y == 0))]
+def load(folder, name):
+    frame = pd.read_csv(folder / f"{name}.csv.gz", nrows=60_000)
+    y = pd.factorize(frame.pop("label"), sort=True)[0]
+    return frame.to_numpy(float), y
 
 
-def served(client, X, y, day_rows, schedule):
-    """The probabilities that the daemon gave, with labels joined by id."""
-    on_a_clock = schedule[2] == NEVER
-    policy = {"label_after": 30 * DAY_SECONDS, "default_label": 0} if on_a_clock else {}
-    client.create_model(settings={"seed": SEED}, **policy)
-    given = np.zeros(len(y))
-    for rows, *groups in files(y, day_rows, schedule):
-        tomorrow = time.monotonic() + DAY_SECONDS * on_a_clock
-        classes, proba = client.predict_batch(X[rows], ids=rows.tolist())
-        given[rows] = proba[:, classes.index(1)] if 1 in classes else 0
-        for group in groups:
-            client.label_many(group.tolist(), y[group])
-        time.sleep(max(tomorrow - time.monotonic(), 0))
-    return given
+def thinned(X, y):
+    kept = RARE / (1 - RARE) / (y.mean() / (1 - y.mean()))
+    rows = (y == 0) | (np.random.default_rng(0).random(len(y)) < kept)
+    return X[rows], y[rows]
 
 
-def in_process(X, y, days):
-    """The probabilities of a model that learns each group of rows as it comes."""
-    model, given = sdstream.create("sd", seed=SEED), np.zeros(len(y))
-    for rows, *groups in days:
-        if 1 in model.classes:
-            given[rows] = model.predict_proba_many(X[rows])[:, model.classes.index(1)]
-        for group in groups:
-            model.learn_many(X[group], y[group])
-    return given
+def served(daemon, X, y, schedule, n_warm, singly):
+    """A replay through the daemon, and the risks and answers of the same labels in order."""
+    with Client(daemon.endpoint, f"model-{next(_numbers)}", timeout=START_SECONDS) as client:
+        client.create_model(settings=SETTINGS, **schedule.policy)
+        run = replay(client, X, y, DAY_ROWS, schedule, n_warm, singly)
+        client.drop_model()
+    reported = np.zeros_like(run.reported) if schedule.policy else run.reported
+    return run, *in_order(sdstream.create("sd", **SETTINGS), X, y, DAY_ROWS, reported, n_warm)
 
 
-def in_order(X, y):
-    return in_process(X, y, ((rows, rows) for rows in np.array_split(range(len(y)), len(y) // 50)))
+def schedule_cell(daemon, X, y, schedule, n_warm, singly):
+    X, y = X[: n_warm + DAYS * DAY_ROWS], y[: n_warm + DAYS * DAY_ROWS]
+    run, best, _ = served(daemon, X, y, schedule, n_warm, singly)
+    if np.isnan(run.risk).all():
+        return "no answer" if run.stalled[-1] else "NO ANSWER, AND NO REASON"
+    rows = ~np.isnan(run.risk + best) & (np.arange(len(best)) >= len(best) // 2)
+    auc, best_auc = (roc_auc_score(y[n_warm:][rows], risk[rows]) for risk in (run.risk, best))
+    _, highest = mean_range(run.risk, y.mean(), DAY_ROWS * (7 if y.mean() < 0.01 else 1))
+    return f"{auc:.3f} ({auc - best_auc:+.3f}), {highest:.1f}×"
 
 
-def score(y, given):
-    """AUC and mean probability over the second half, when every schedule is under way."""
-    half = len(y) // 2
-    return roc_auc_score(y[half:], given[half:]), given[half:].mean()
+def schedules(daemon, options):
+    usual, tables = load(options.data, "gmsc"), []
+    for title, (X, y) in ("6.7% positive", usual), ("0.3% positive", thinned(*usual)):
+        ways = [(n_warm, singly) for singly in (False, True) for n_warm in (WARM_ROWS, 0)]
+        ways = ways[:2] if options.quick else ways
+        rows = []
+        for name, schedule in SCHEDULES.items():
+            rows.append([name, *(schedule_cell(daemon, X, y, schedule, *way) for way in ways)])
+            print(*rows[-1], sep=" | ", flush=True)
+        header = [title, "Warm", "Cold", "Warm, one at a time", "Cold, one at a time"]
+        tables.append(markdown_table(header[: 1 + len(ways)], rows))
+    return "\n\n".join(tables)
 
 
-def report(folder, options):
-    frame = pd.read_csv(options.data / "gmsc.csv.gz")
-    y = frame.pop("label").to_numpy()
-    X = frame.to_numpy(float)
+def samples(daemon, options):
     rows = []
+    for name, n_warm in SAMPLE_WARM_ROWS.items():
+        X, y = load(options.data, name)
+        for title, schedule in SAMPLES.items():
+            rows.append([f"{title} of {name}"])
+            for warm, singly in (n_warm, False), (0, False), (n_warm, True):
+                end = warm + SAMPLE_DAYS * DAY_ROWS
+                run, _, best = served(daemon, X[:end], y[:end], schedule, warm, singly)
+                right, best_right = (np.mean(a == y[warm:end]) for a in (run.answers, best))
+                rows[-1].append(f"{run.prompt_share:.0%}; {right:.3f} ({right - best_right:+.3f})")
+            print(*rows[-1], sep=" | ", flush=True)
+    return markdown_table(["Labels", "Warm", "Cold", "Warm, one at a time"], rows)
 
-    def add(name, given):
-        auc, mean = score(y, given)
-        rows.append([name, f"{auc:.3f}", f"{mean:.4f}"])
 
-    add("Learned in order, in process, 50 rows at a time", in_order(X, y))
-    with Daemon(folder) as daemon:
-        for number, (name, schedule) in enumerate(SCHEDULES.items()):
-            with Client(daemon.endpoint, str(number)) as client:
-                add(name, served(client, X, y, 1000, schedule))
-    unordered = in_process(X, y, files(y, 1000, (1, 1, 21)))
-    add("The first schedule with no reordering: each file learned as it comes", unordered)
-    return markdown_table(["Labels", "AUC", "Mean probability"], rows)
+def speed(daemon, options):
+    n_waiting, n_labels = (1_000_000, 100_000) if options.quick else (10_000_000, 1_000_000)
+    X, y = stream(100_000)
+    rows, rng = [dict(enumerate(x)) for x in X[:20_000].tolist()], np.random.default_rng(0)
+
+    def random_ids(n):
+        """Ids in no order are the hard case for the index."""
+        return [f"{number:016x}" for number in rng.integers(2**63, size=n).tolist()]
+
+    def id_rate(call):
+        jobs = [{"x": x, "id": n} for x, n in zip(rows, random_ids(len(rows)), strict=True)]
+        return rate(call, "predict", jobs)
+
+    def latencies(model, with_ids, is_done):
+        with Client(daemon.endpoint, model) as client:
+            seconds = []
+            for x, event in zip(itertools.cycle(rows), itertools.count()):
+                if is_done.wait(0.002):
+                    return seconds
+                seconds.append(timed(client.predict_one, x, id=event if with_ids else None))
+
+    with Client(daemon.endpoint, "m") as client, Plain(daemon.endpoint, model="m") as call:
+        client.learn_many(X[:10_000], y[:10_000])
+        empty, ids = id_rate(call), []
+        for _ in range(n_waiting // len(X)):
+            client.predict_many(X, ids=(some := random_ids(len(X))))
+            ids += some[: n_labels - len(ids)]
+        full, reviewing = id_rate(call), timed(client.review)
+        done = threading.Event()
+        with ThreadPoolExecutor(2) as pool:
+            plain, kept = (pool.submit(latencies, "m", way, done) for way in (False, True))
+            try:
+                seconds = label_from_another_process(daemon.endpoint, ids, np.resize(y, len(ids)))
+            finally:
+                done.set()
+    return textwrap.fill(
+        f"On {machine()}, with random ids and 64 requests in flight, the daemon made {empty:,.0f} "
+        f"durable predictions a second with no row waiting, and {full:,.0f} with {n_waiting:,} "
+        f"waiting. A review of those took {reviewing:.1f} s. Then {n_labels:,} labels were stored "
+        f"and learned in {seconds:.0f} s. Meanwhile the same model's plain predictions took "
+        f"{milliseconds(plain.result())}, and those with ids {milliseconds(kept.result())}.",
+        100,
+    )
+
+
+def label_from_another_process(endpoint, ids, y):
+    """So that the sender does not hold the GIL of the threads that take the times."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(label, endpoint, ids, y).result()
+
+
+def label(endpoint, ids, y):
+    with Client(endpoint, "m", timeout=START_SECONDS) as client:
+        return timed(client.label_many, ids, y)
+
+
+def main():
+    trials = {trial.__name__: trial for trial in (schedules, samples, speed)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trials", nargs="+", choices=trials)
+    parser.add_argument("--data", type=Path, help="a folder of streams")
+    parser.add_argument("--quick", action="store_true", help="batches only, and fewer rows")
+    options = parser.parse_args()
+    if not options.data and options.trials != ["speed"]:
+        parser.error("these trials need --data")
+    for name in options.trials:
+        began = time.monotonic()
+        with tempfile.TemporaryDirectory() as folder, Daemon(folder) as daemon:
+            rewrite("labels.md", name, trials[name](daemon, options))
+        print(f"({name}: {time.monotonic() - began:.0f} s)\n")
+
+
+if __name__ == "__main__":
+    main()

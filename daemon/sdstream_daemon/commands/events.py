@@ -1,7 +1,6 @@
 """Predictions with ids, their labels, and the record of both."""
 
 import asyncio
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -25,7 +24,6 @@ from sdstream_daemon.models.registry import Registry
 from sdstream_daemon.storage.transaction import Change, Transaction
 
 KEPT_REASONS = 5
-INFORMED_ROWS = 200  # a model that has learned fewer says little about the classes' shares
 GATHERED_FEATURES = 256  # a wider row is a write of its own, so that a group stays small
 QUICK_ROWS = 256  # that are packed without leaving the event loop
 PACKED_CELLS = 1 << 12  # of a table, at a time
@@ -50,6 +48,8 @@ async def _prepare_rows(
 ) -> Change:
     ids, rows = [request.id for request in requests], [request.x for request in requests]
     answers, change = await _serve(registry, model, ids, rows, max(r.reasons for r in requests))
+    # As they were sent, so that a null differs from an absent name.
+    model.monitor.served([r.sent for r in requests], answers.classes, answers.proba)
     classes = answers.classes
     for i, (request, proba) in enumerate(zip(requests, answers.proba.tolist(), strict=True)):
         label = classes[proba.index(max(proba))] if proba else None
@@ -70,6 +70,7 @@ async def _prepare_batch(
 ) -> Change:
     [request] = requests
     answers, change = await _serve(registry, model, request.ids, request.X, request.reasons)
+    model.monitor.served(request.X, answers.classes, answers.proba)
 
     def pack() -> Message:
         reasons = None
@@ -96,7 +97,7 @@ async def _serve(
     stamps = None if column is None else read_times(batch, column)
     served = batch if estimator.history is None else await _observe(registry, model, ids, batch)
     revision = model.revision
-    is_informed = estimator.rows_learned >= INFORMED_ROWS and not estimator.balanced
+    is_informed = estimator.rows_learned >= events.INFORMED_ROWS and not estimator.balanced
     answers = await model.answer(served, votes=True, reasons=True)
 
     def pack() -> events.Events:
@@ -113,7 +114,6 @@ async def _serve(
         with opened(tx) as ledger:
             events.remember(ledger, new)
             upkeep.schedule(registry, model, ledger)
-        tx.after(lambda: model.monitor.served(batch, answers.classes, answers.proba))
 
     return answers, change
 
@@ -239,15 +239,17 @@ def release(registry: Registry, request: ops.Release) -> asyncio.Task[Message]:
         async with registry.gate(request.model):
             model = registry.find(request.model)
 
-        def step(tx: Transaction) -> tuple[int, bool]:
+        before = State.of(model.record).n_learned
+        await upkeep.catch_up(registry, model)
+
+        def step(tx: Transaction) -> int:
             with opened(tx) as ledger:
                 n_rows = order.release(ledger)
                 upkeep.schedule(registry, model, ledger)
-            return n_rows, bool(n_rows or ledger.state.busy)
+            return n_rows
 
-        total, more = 0, bool(model.record.labels)
-        while more:
-            n_rows, more = await registry.transact(model, step)
+        total = max(State.of(model.record).n_learned - before, 0)
+        while model.record.labels and (n_rows := await registry.transact(model, step)):
             total += n_rows
         async with registry.gate(request.model):
             await registry.edit(request, registry.find(request.model), result={"rows": total})
@@ -270,15 +272,18 @@ async def look_up(registry: Registry, request: ops.Lookup) -> Message:
 async def review(registry: Registry, request: ops.Review) -> Message:
     model = registry.find(request.model, sound=False)
     state, top = State.of(model.record), request.top
-    best: list[tuple[float, int]] = []
+    per_class = model.monitor.scores.summary()["per_class"]
+    usual = lookup.usual_class(model.record, {row["label"]: row["rows"] for row in per_class})
+    keys, scores = np.zeros(0, np.int64), np.zeros(0)
     for after in range(state.settled, state.last if top else 0, lookup.REVIEW_STEP):
-        least = best[-1][0] if len(best) == top else -math.inf
-        span = after, min(after + lookup.REVIEW_STEP, state.last)
-        found = await registry.store.run(partial(lookup.best, span, request.by, top, least))
-        best = sorted([*best, *found], key=lambda pair: (-pair[0], pair[1]))[:top]
+        last = min(after + lookup.REVIEW_STEP, state.last)
+        step = partial(lookup.scored, after=after, last=last, by=request.by, usual=usual)
+        keys, scores = map(np.append, (keys, scores), await registry.store.run(step))
+        best = np.argsort(-scores, kind="stable")[:top]
+        keys, scores = keys[best], scores[best]
     async with registry.gate(request.model):
         if registry.find(request.model, sound=False) is not model:
             raise errors.UnknownModelError(f"model {request.model!r} has been dropped")
-        record, keys = model.record, [key for _, key in best]
-        pending = registry.store.run(lambda db: lookup.describe(db, record, keys))
+        record = model.record
+        pending = registry.store.run(lambda db: lookup.describe(db, record, keys.tolist()))
     return {"events": [event for event in await pending if event["state"] == "waiting"]}

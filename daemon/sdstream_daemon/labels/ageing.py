@@ -155,7 +155,7 @@ def _start_over(ledger: Ledger, cursor: int) -> None:
     for name in "debt", "labelled", "unlabelled", "own", "around":
         walked[name] = 0
     state.cursor, state.walked = cursor, Place(cursor, walked.tobytes())
-    state.recent, state.overdraft = (cursor, cursor, ledger.clock.now), (0, 0)
+    state.overdraft = 0, 0
     if ledger.policy.has_default and state.settled > cursor:  # their defaults are taken back too
         settle_up_to(ledger, cursor)
     state.redo, state.due = None, -np.inf

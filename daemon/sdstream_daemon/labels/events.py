@@ -1,7 +1,7 @@
 """Keeps predictions made with an id, and takes the labels that come for them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +18,11 @@ from sdstream_daemon.storage.entries import Hear, Mark
 from sdstream_daemon.storage.store import Db
 
 OK = "ok"
+INFORMED_ROWS = 200  # a model that has learned fewer says little about the classes' shares
 SERVED_MEMORY = 2000  # rows, of the mean probability served
 SERVED_STEP = 250  # rows that share one such mean
 AGE_MEMORY = 200  # labels of a class
-PROMPT_MEMORY = 100_000  # labels
+SHARE_MEMORY = 100_000  # labels
 
 
 class Events(NamedTuple):
@@ -108,27 +109,13 @@ def _records(ledger: Ledger, events: Events, codes: list[int], served: Floats) -
             served[codes] += part.sum(axis=0)
             mean = (served / served.sum()).astype("<f4").tobytes()
             around[start : start + SERVED_STEP] = [mean] * len(part)
-    risk = doubt = [None] * n
-    if codes:
-        usual = _usual_class(events, ledger.policy.default_label, served[codes])
-        risk = (1 - events.proba[:, usual]).tolist()
-        doubt = (1 - events.proba.max(axis=1)).tolist()
     times = [ledger.clock.now] * n if events.stamps is None else events.stamps.tolist()
     shown = [ledger.clock.date] * n if events.stamps is None else times
     votes = [b""] * n if events.votes is None else _blobs(events.votes.astype("<f4", copy=False))
     keys, models = range(first, first + n), [ledger.record.id] * n
-    heads = keys, models, events.ids, times, shown, [events.revision] * n, risk, doubt
-    blobs = _blobs(proba), around, votes, events.reasons or [None] * n, events.rows
+    heads = keys, models, events.ids, times, shown, [events.revision] * n
+    blobs = _blobs(proba), around, votes, events.reasons or [b""] * n, events.rows
     return list(zip(*heads, *blobs, strict=True))
-
-
-def _usual_class(events: Events, default: Label | None, served: Floats) -> int:
-    """The column of the outcome that is no cause for concern. Risk is the chance of any other."""
-    if default in events.classes:
-        return events.classes.index(default)
-    if set(events.classes) == {False, True}:
-        return events.classes.index(False)
-    return int((served + events.proba.sum(axis=0)).argmax())
 
 
 def _blobs(matrix: NDArray[Any]) -> list[bytes]:
@@ -175,8 +162,8 @@ def label(ledger: Ledger, labels: Sequence[tuple[str, Label, float]]) -> list[Re
     events: dict[int, Labelled] = {}
     given, heard, times = [], [], []
     for i, (key, time, *stored), y, weight in accepted:
-        event = events.get(key) or events.setdefault(key, Labelled.read(*stored))
-        code, earlier = code_of[y], event.outcome.labels(record.undone)
+        outcome = (events.get(key) or events.setdefault(key, Labelled.read(*stored))).outcome
+        code, earlier = code_of[y], outcome.labels(record.undone)
         if earlier and earlier[-1].code == code:
             if earlier[-1].weight == weight and not earlier[-1].is_default:
                 continue
@@ -184,7 +171,7 @@ def label(ledger: Ledger, labels: Sequence[tuple[str, Label, float]]) -> list[Re
             heard.append((key, code, earlier[-1].code if earlier else -1))
             times.append(time)
             receipts[i] = _CORRECTED if earlier else _STORED
-        event.outcome.given.append(Given(ledger.tx.position + 1, code, weight, clock.shown))
+        outcome.given.append(Given(ledger.tx.position + 1, code, weight, clock.shown))
         given.append(key)
     if given:
         announce(ledger, heard)
@@ -223,21 +210,23 @@ def _note_arrivals(ledger: Ledger, heard: NDArray[np.int64], times: Floats) -> N
     ages = (ledger.clock.now - times).clip(0, ledger.policy.retention)
     counts = np.bincount(codes, minlength=len(figures))
     figures["n_labels"] += counts
+    figures["n_corrections"] += np.bincount(codes[replaced >= 0], minlength=len(figures))
     memory = np.maximum(np.minimum(figures["n_labels"], AGE_MEMORY), counts).clip(1)
     for name, values in ("age", ages), ("age_squared", ages**2):
         total = np.bincount(codes, values, len(figures))
         figures[name] += (total - counts * figures[name]) / memory
     np.maximum.at(figures["reached"], codes, keys)
-    only_just_late = (replaced < 0) & (keys > state.recent[0]) & (keys <= state.cursor)
-    note_prompt(ledger, codes[only_just_late])
+    note_shares(ledger, "late", codes[(replaced < 0) & (keys <= state.cursor)])
     state.n_unseen += len(keys)
     state.n_given += len(keys)
     if state.progress_time is None:
         state.progress_time = ledger.clock.now
 
 
-def note_prompt(ledger: Ledger, codes: Any) -> None:
+def note_shares(ledger: Ledger, figure: Literal["in_turn", "late"], codes: Any) -> None:
+    """Count labels toward the classes' usual shares."""
     if len(codes):
-        prompt = ledger.figures["prompt"]
-        prompt *= (1 - 1 / PROMPT_MEMORY) ** len(codes)
-        prompt += np.bincount(codes, minlength=len(prompt))
+        figures = ledger.figures
+        for name in "in_turn", "late":
+            figures[name] *= (1 - 1 / SHARE_MEMORY) ** len(codes)
+        figures[figure] += np.bincount(codes, minlength=len(figures))

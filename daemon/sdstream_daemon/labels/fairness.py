@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdstream.inputs.batches import Floats
-from sdstream.native.jit import kernel
+from sdstream.native.jit import inline, kernel
 
 WITHHELD = 8.0  # the hypothesis: a class is reported this many times less often than the others
 OWN_SHARE = 0.25  # of a row's own probabilities in what is expected of it; the rest is their mean
@@ -23,6 +23,12 @@ MIN_FAIR_LABELS = 50.0  # fewer say nothing of the share of rows that is usually
 FAIR_MEMORY = 2000.0  # in labels
 MIN_EVIDENCE = 8.0  # labels, before a debt is forgiven
 COMMON = 0.8  # the expected share above which a class is the usual outcome
+NEARLY_ALL = 0.97
+RISKY = 1.5  # times the mean chance of any other outcome
+PICKED = 0.5  # in nats
+SLOW_MISSING = 0.25  # rows that may lack a label for each label of a slow class
+LATELY = 64.0  # labels
+ONE_SIDED = 0.9  # the share of them that one class has
 
 # The state of a walk, for each class.
 WALK = np.dtype(
@@ -37,6 +43,7 @@ WALK = np.dtype(
         # In fair stretches, fading: the class's labels, and the rows that those stand for.
         ("fair_labels", "<f8"),
         ("fair_rows", "<f8"),
+        ("lately", "<f8"),  # its labels in any stretch, fading quickly
     ]
 )
 Walk: TypeAlias = NDArray[Any]
@@ -53,6 +60,7 @@ def walk(
     around: Floats,
     ages: Floats,
     patience: Floats,
+    is_slow: NDArray[np.bool_],
 ) -> NDArray[np.int8]:
     """Judge labelled rows in event order, and bring `state` up to date.
 
@@ -60,40 +68,48 @@ def walk(
     each row's served probabilities, and `around` their mean over the rows before it; a row of
     zeros there means that the model knew too little. `patience` is, for each class, the age of rows
     past which its labels are no longer waited for.
+
+    Until a fair stretch has shown what share of the rows is labelled, all are expected to be. That
+    is waived while several classes are reported, unless one of them `is_slow`. Rows without a
+    label are taken to be a slow class's, until they reach the age of its patience.
     """
-    verdicts = np.empty(len(codes), np.int8)
+    verdicts, any_slow = np.empty(len(codes), np.int8), is_slow.any()
     for i in range(len(codes)):
-        fair_labels = fair_rows = informed = 0.0
+        fair_labels = fair_rows = informed = lately = most_lately = 0.0
+        state[codes[i]].lately += 1
         for c in range(len(state)):
             fair_labels += state[c].fair_labels
             fair_rows += state[c].fair_rows
             informed += around[i, c]
-        usual_share = fair_labels / fair_rows if fair_labels >= MIN_FAIR_LABELS else 1.0
+            state[c].lately *= 1 - 1 / LATELY
+            lately += state[c].lately
+            most_lately = max(most_lately, state[c].lately)
+        if fair_labels >= MIN_FAIR_LABELS:
+            usual_share = fair_labels / fair_rows
+        elif not any_slow and most_lately < ONE_SIDED * lately and _is_covered(state, around[i]):
+            usual_share = 0.0
+        else:
+            usual_share = 1.0
         verdict = STOP
         for c in range(len(state)):
             s = state[c]
             if informed:
-                expected = (OWN_SHARE * own[i, c] + (1 - OWN_SHARE) * around[i, c]) / informed
+                rise = _evidence(own[i, c] / informed, around[i, c] / informed)
             else:
-                expected = (s.fair_labels + 0.5) / (fair_labels + 0.5 * len(state))
-            rise = -math.log1p(min(expected, 1.0) * (1 / WITHHELD - 1))
+                share = (s.fair_labels + 0.5) / (fair_labels + 0.5 * len(state))
+                rise = -math.log1p(share * (1 / WITHHELD - 1))
             if c == codes[i]:
                 rise -= math.log(WITHHELD)
+            if is_slow[c] and ages[i] < patience[c]:
+                rise = gaps[i] - SLOW_MISSING * (c == codes[i])
             s.labelled += 1
             s.unlabelled += gaps[i]
             s.own += own[i, c] if informed else 0.0
             s.around += around[i, c]
             before = s.debt
             s.debt = min(before + rise, s.unlabelled, MAX_DEBT)
-            if s.debt > LIMIT and ages[i] >= patience[c] and s.labelled >= MIN_EVIDENCE:
-                # The class may really have gone, if rows are labelled about as often as ever, and
-                # the labelled ones are not just those that looked unusual.
-                share = s.labelled / (s.labelled + s.unlabelled)
-                is_common = s.around > COMMON * s.labelled
-                is_picked = is_common and s.labelled - s.own > 2 * (s.labelled - s.around)
-                if share >= usual_share / 2 and not is_picked:
-                    s.debt = 0.0
-            if s.debt <= 0:
+            is_due = s.debt > LIMIT and ages[i] >= patience[c]
+            if s.debt <= 0 or (is_due and _may_have_gone(s, usual_share)):
                 s.debt = s.labelled = s.unlabelled = s.own = s.around = 0.0
             elif s.debt > LIMIT:
                 verdict = UNFAIR
@@ -109,6 +125,38 @@ def walk(
     return verdicts
 
 
+@inline
+def _evidence(own: float, around: float) -> float:
+    """What a labelled row adds to the debt of a class that is not its own, in nats."""
+    expected = min(OWN_SHARE * own + (1 - OWN_SHARE) * around, 1.0)
+    evidence = -math.log1p(expected * (1 / WITHHELD - 1))
+    if around > NEARLY_ALL:
+        # The other classes are too rare for their labels to show that rows were picked for looking
+        # risky, so the look itself counts.
+        evidence += PICKED if 1 - own > RISKY * (1 - around) else -PICKED
+    return evidence
+
+
+@inline
+def _may_have_gone(debtor: Any, usual_share: float) -> bool:
+    """Rows are labelled about as often as ever, and not just those that looked unusual."""
+    n, own, around = debtor.labelled, debtor.own, debtor.around
+    is_picked = around > COMMON * n and n - own > RISKY * (n - around)
+    is_as_often = n / (n + debtor.unlabelled) >= usual_share / 2
+    return bool(n >= MIN_EVIDENCE and is_as_often and not is_picked)
+
+
+@inline
+def _is_covered(state: Walk, around: Floats) -> bool:
+    """Whether the classes that have lately been missing are expected in under half of the rows."""
+    lately = missing = 0.0
+    for c in range(len(state)):
+        lately += state[c].lately
+    for c in range(len(state)):
+        missing += around[c] if state[c].lately * WITHHELD < around[c] * lately else 0.0
+    return missing < 0.5
+
+
 def warm_up() -> None:
-    no_rows, no_answers = np.zeros(0, np.int64), np.zeros((0, 0))
-    walk(np.zeros(0, WALK), no_rows, no_rows, no_answers, no_answers, np.zeros(0), np.zeros(0))
+    integers, numbers, matrix = np.zeros(0, np.int64), np.zeros(0), np.zeros((0, 0))
+    walk(np.zeros(0, WALK), integers, integers, matrix, matrix, numbers, numbers, numbers > 0)

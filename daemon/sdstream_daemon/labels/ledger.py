@@ -22,11 +22,13 @@ FIGURES = np.dtype(
     [
         ("served", "<f8"),  # its probability, summed over the latest rows, fading
         ("n_labels", "<f8"),
+        ("n_corrections", "<f8"),  # those of them that replaced another label
         ("reached", "<i8"),  # the latest event that has it as its label
         ("age", "<f8"),  # the mean age of the rows when it is reported, and of its square
         ("age_squared", "<f8"),
         ("n_held", "<i8"),
-        ("prompt", "<f8"),  # its labels that came in their turn or nearly so, fading
+        ("in_turn", "<f8"),  # its rows learned in their turn, and those labelled after it, fading
+        ("late", "<f8"),
         ("used", "<f8"),  # of its bucket in `mixing`
     ]
 )
@@ -73,13 +75,12 @@ class State(msgspec.Struct):
     due: float = math.inf  # when age alone next changes something
     busy: bool = False  # there is more to do at once
 
-    # The cursor as it was an hour or two ago and at the last full hour, and the time of that
-    recent: tuple[int, int, float] = (0, 0, -math.inf)
     # Late rows learned with nothing to mix them with, and the rows in turn since
     overdraft: tuple[int, int] = (0, 0)
 
     # Why rows are held: the classes that are in debt. None if no row is held for want of others
     missing: tuple[int, ...] | None = None
+    provisional: float = 0.0  # or else the age up to which their labels may yet be corrected
     # When rows were last learned in turn: the time, the last event, and the labels given since
     progress_time: float | None = None
     progress_event: int = 0

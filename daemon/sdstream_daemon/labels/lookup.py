@@ -1,18 +1,22 @@
 """Decisions on record: what was served for an id, and which waiting events deserve a look."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
+from sdstream.inputs.batches import Floats
+from sdstream.inputs.rows import Label, sorted_labels
 from sdstream.protocol import codec
 from sdstream_daemon.labels import tables
-from sdstream_daemon.labels.ledger import State
+from sdstream_daemon.labels.ledger import FIGURES, State, stacked
 from sdstream_daemon.labels.tables import EXPIRED, HELD, LEARNED
 from sdstream_daemon.storage.records import Record
 from sdstream_daemon.storage.store import Db, scalar
 
-REVIEW_STEP = 8192  # events that one query goes through
+REVIEW_STEP = 2048  # events that one query goes through
 
 _STATES = {HELD: "held", LEARNED | HELD: "held", LEARNED: "learned", EXPIRED: "expired"}
 
@@ -34,17 +38,16 @@ def describe(db: Db, record: Record, keys: Sequence[int]) -> list[codec.Message]
 def _event(record: Record, state: State, key: int, event: str, *stored: Any) -> codec.Message:
     x, proba, time, revision, reasons, packed = stored
     pairs = zip(state.classes, np.frombuffer(proba, "<f8").tolist(), strict=False)
-    served = sorted(
-        ((label, p) for label, p in pairs if p == p), key=lambda c: (isinstance(c[0], str), c[0])
-    )
+    known = {label: p for label, p in pairs if p == p}
+    served = {label: known[label] for label in sorted_labels(known)}
     outcome = tables.unpack_outcome(packed)
     is_lapsed = key <= state.settled and not (packed or record.policy.has_default)
     return {
         "id": event,
         "x": codec.decode(x),
-        "label": max(served, key=lambda pair: pair[1])[0] if served else None,
-        "classes": [label for label, _ in served],
-        "proba": [p for _, p in served],
+        "label": max(served, key=served.__getitem__, default=None),
+        "classes": list(served),
+        "proba": list(served.values()),
         "reasons": codec.decode(reasons) if reasons else {},
         "time": time,
         "revision": revision,
@@ -62,15 +65,34 @@ def _event(record: Record, state: State, key: int, event: str, *stored: Any) -> 
     }
 
 
-def best(
-    span: tuple[int, int], by: Literal["risk", "doubt"], top: int, least: float, db: Db
-) -> list[tuple[float, int]]:
-    """The score and key of the unlabelled events that score highest, and over `least`.
+def usual_class(record: Record, n_scored: dict[Label, int]) -> int | None:
+    """The code of the outcome that is no cause for concern. Risk is the chance of any other."""
+    state = State.of(record)
+    if record.policy.default_label is not None:
+        usual = record.policy.default_label
+    elif set(record.classes) == {False, True}:
+        usual = False
+    else:
+        served = np.frombuffer(state.figures, FIGURES)["served"].tolist()
+        counts = Counter(n_scored) + Counter(dict(zip(state.classes, served, strict=True)))
+        usual = max(counts, key=counts.__getitem__, default="")
+    return state.classes.index(usual) if usual in state.classes else None
+
+
+def scored(
+    db: Db, after: int, last: int, by: Literal["risk", "doubt"], usual: int | None
+) -> tuple[NDArray[np.int64], Floats]:
+    """The keys and the scores of some unlabelled events.
 
     An event that was given no answer has no risk, and the greatest doubt.
     """
-    score = {"risk": "ifnull(risk, 0)", "doubt": "ifnull(doubt, 1)"}[by]
-    query = f"""SELECT {score} AS score, key FROM events WHERE key > ? AND key <= ? AND score > ?
-        AND NOT EXISTS (SELECT 1 FROM labels WHERE key = events.key AND code IS NOT NULL)
-        ORDER BY score DESC, key LIMIT ?"""
-    return db.execute(query, (*span, least, top)).fetchall()
+    query = """SELECT key, proba FROM events LEFT JOIN labels USING (key)
+        WHERE key > ? AND key <= ? AND code IS NULL"""
+    keys, blobs = list(zip(*db.execute(query, (after, last)), strict=True)) or [(), ()]
+    width = max(max(map(len, blobs), default=0) // 8, (usual or 0) + 1)
+    proba = np.nan_to_num(stacked(blobs, "<f8", width, 0))
+    if by == "doubt":
+        return np.array(keys, np.int64), 1 - proba.max(axis=1)
+    if usual is not None:
+        proba[:, usual] = 0
+    return np.array(keys, np.int64), proba.sum(axis=1)

@@ -122,7 +122,7 @@ def _count(ledger: Ledger, settled: int, n_expired: int) -> None:
     query = """SELECT code, count(*), max(key), sum(state = ?) FROM labels
         WHERE key > ? AND key <= ? GROUP BY code"""
     for code, *values in db.execute(query, (tables.LEARNED, ledger.start, state.last)):
-        for name, value in zip(("n_labels", "reached", "prompt"), values, strict=True):
+        for name, value in zip(("n_labels", "reached", "in_turn"), values, strict=True):
             figures[name][code] = value
     query = "SELECT state, sum(count) FROM tally WHERE model = ? GROUP BY state"
     tally = dict(db.execute(query, (ledger.record.id,)).fetchall())

@@ -3,10 +3,15 @@
 import heapq
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from sdstream.inputs.batches import Floats
 
-EXCESS = 1.5  # late rows may take a class to this many times its usual odds
-BURST = 2.0  # rows of a class that may always come together
+# Late rows may take a class to this many times its usual odds: from the first for a rare class to
+# the second for one that has nearly all the rows, whose odds are less well known.
+EXCESS = 1.5, 3.0
+BURST = 2  # rows of a class that may come together, unless it has under this share of an even split
+RARE = 0.05
 RAREST = 1e-3
 # The late rows of a class show how common it is at the least. This many rows are added to their
 # span, so that a few that happen to be neighbours do not make it common.
@@ -25,7 +30,6 @@ def mix(
     Each class has a token bucket, which every learned row refills by a little more than the
     class's `usual` share. `used` holds the tokens that are missing, and is brought up to date.
 
-    >>> import numpy as np
     >>> mix([(n, 0) for n in range(900, 908)], {1: [0, 300, 600, 850]}, np.array([0.8, 0.2]),
     ...     np.zeros(2))
     [0, 300, 900, 901, 600, 902, 903, 904, 850, 905, 906, 907]
@@ -33,19 +37,23 @@ def mix(
     shares = usual.clip(RAREST, 1.0)
     for code, rows in late.items():
         shares[code] = max(shares[code], (len(rows) - 1) / (rows[-1] - rows[0] + SPAN_PRIOR))
-    refill = EXCESS * shares / (1 + (EXCESS - 1) * shares)
+    excess = np.interp(shares, (0.5, 1), EXCESS)
+    refill = excess * shares / (1 + (excess - 1) * shares)
     # Time is counted in rows learned. For each class: how long a token takes, and when none lacks.
     cost, full_at = (1 / refill).tolist(), (used / refill).tolist()
+    burst = np.where(shares * len(shares) < RARE, 1, BURST).tolist()
     order: list[int] = []
     taken = dict.fromkeys(late, 0)
 
     def learn(row: int, code: int) -> None:
         now = len(order)
-        full_at[code] = min(max(full_at[code], now) + cost[code], now + 2 * BURST * cost[code])
+        full_at[code] = min(
+            max(full_at[code], now) + cost[code], now + 2 * burst[code] * cost[code]
+        )
         order.append(row)
 
     def ready_at(code: int) -> float:
-        return float(full_at[code] - (BURST - 1) * cost[code])
+        return float(full_at[code] - (burst[code] - 1) * cost[code])
 
     queue = sorted((ready_at(code), code) for code in late)
 

@@ -7,27 +7,22 @@ labels are a fair sample (`fairness`). Labels that come behind it are spread amo
 """
 
 import math
-from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sdstream.inputs.batches import Floats
-from sdstream.protocol.policy import DAY
 from sdstream_daemon.labels import ageing, events, fairness, lessons, mixing
-from sdstream_daemon.labels.fairness import STOP, UNFAIR, Walk
-from sdstream_daemon.labels.ledger import Labelled, Ledger, Place, stacked
+from sdstream_daemon.labels.fairness import UNFAIR, Walk
+from sdstream_daemon.labels.ledger import Labelled, Ledger, Place
+from sdstream_daemon.labels.stretches import Delays, Stretch
 from sdstream_daemon.labels.tables import HELD, Given
 
 STEP = 512  # rows in one transaction
 STEP_BYTES = 4 << 20
 # Each label pays for a search through this many held rows, so that a long wait costs little.
 ROWS_PER_LABEL = 16
-FIRST_PATIENCE = 30 * DAY  # for a class that has had no label
-P90 = 1.3  # standard deviations above the mean
-FEW_LABELS = 20  # among more, a class with a single label is taken for a slip
-HOUR = 3600.0
-SERVED_PRIOR = 20  # labels that the served probabilities are worth, as the classes' usual shares
+SERVED_PRIOR = 100  # labels that the served probabilities are worth, as the classes' usual shares
+MIN_LABELS = 20  # fewer labels than this count for less than the whole
 
 # With nothing to mix them with, this many late rows may be learned together: a model spreads out
 # a run of that length by itself. For each, this many rows must then come in turn before it may
@@ -35,19 +30,6 @@ SERVED_PRIOR = 20  # labels that the served probabilities are worth, as the clas
 MAX_OVERDRAFT = 1000
 REPAYMENT, REPAYMENT_ON_REQUEST = 200, 10
 NEARLY_ALL = 0.99
-
-
-class Stretch(NamedTuple):
-    """Consecutive labelled rows, as the fairness rule takes them."""
-
-    keys: NDArray[np.int64]
-    states: list[int | None]  # None or WAITING for a row that is to get the default label
-    rows: tuple[Any, ...]  # the arguments of `fairness.walk` that have a value for each row
-    end: int  # the last event that was looked at
-    is_last: bool
-
-    def walk(self, state: Walk, patience: Floats, n_rows: int | None = None) -> NDArray[np.int8]:
-        return fairness.walk(state, *(column[:n_rows] for column in self.rows), patience)  # type: ignore[call-arg]
 
 
 def advance(ledger: Ledger, thorough: bool = False) -> int:
@@ -65,9 +47,6 @@ def advance(ledger: Ledger, thorough: bool = False) -> int:
     if is_due:
         state.due = math.inf
         ageing.settle(ledger)
-    if not state.recent[2] <= ledger.clock.now < state.recent[2] + HOUR:
-        is_next = ledger.clock.now < state.recent[2] + 2 * HOUR
-        state.recent = state.recent[1] if is_next else state.cursor, state.cursor, ledger.clock.now
     late = _held(ledger, state.cursor)
     in_turn = _move_cursor(ledger, is_due or state.n_unseen * ROWS_PER_LABEL >= state.n_searched)
     n_rows = _mix(ledger, in_turn, late)
@@ -83,9 +62,11 @@ def advance(ledger: Ledger, thorough: bool = False) -> int:
 def release(ledger: Ledger) -> int:
     """Take one step in learning what can safely be learned before its turn."""
     state = ledger.state
-    if (n_rows := advance(ledger, thorough=True)) or state.busy or ledger.record.pause is not None:
-        return n_rows
-    is_whole = ledger.n_waiting <= (1 - NEARLY_ALL) * (state.last - state.cursor)
+    if state.redo or ledger.record.pause is not None:
+        return 0
+    reached = int(ledger.figures["reached"].max(initial=0))
+    n_missing = ledger.n_waiting - (state.last - reached) * (len(ledger.record.classes) > 1)
+    is_whole = n_missing <= (1 - NEARLY_ALL) * (reached - state.cursor)
     if is_whole and (early := _oldest(ledger, _held(ledger, state.last, state.cursor))):
         return lessons.teach(ledger, early)
     if not ledger.figures["served"].any() and not ledger.state.n_learned:
@@ -99,23 +80,24 @@ def _step(ledger: Ledger) -> int:
 
 def _move_cursor(ledger: Ledger, may_search: bool) -> list[tuple[int, int]]:
     """Pass the next fair stretch. Returns the key and class of each row to learn in it."""
-    state, patience = ledger.state, _patience(ledger)
+    state = ledger.state
     if state.is_expiring:
         _wait(ledger)
         return []
     if state.scout:
-        _scout(ledger, state.scout, patience)
+        _scout(ledger, state.scout)
         return []
     is_known = state.frontier > state.cursor
     most = _step(ledger) if may_search or is_known else ROWS_PER_LABEL
-    stretch = _read(ledger, state.cursor, state.walked.key, most)
-    verdicts = stretch.walk(walked := ledger.walk_from(state.walked), patience)
-    n_passed = max(_n_fair(ledger, stretch, verdicts), int((stretch.keys <= state.frontier).sum()))
+    stretch = Stretch(ledger, state.cursor, state.walked.key, most)
+    verdicts = stretch.walk(walked := ledger.walk_from(state.walked))
+    n_passed = max(stretch.n_fair(verdicts), int((stretch.keys <= state.frontier).sum()))
     is_blocked = n_passed < len(stretch.keys)
     state.missing = _missing(walked) if is_blocked else None
+    state.provisional = stretch.provisional if is_blocked else 0.0
     if may_search or stretch.is_last:
         state.n_unseen, state.n_searched = 0, len(stretch.keys) - n_passed
-    in_turn = _pass(ledger, stretch, verdicts[:n_passed], patience) if n_passed else []
+    in_turn = _pass(ledger, stretch, verdicts[:n_passed]) if n_passed else []
     if not is_blocked:
         state.cursor = max(state.cursor, min(stretch.end, state.settled))
     if stretch.is_last:
@@ -128,14 +110,14 @@ def _move_cursor(ledger: Ledger, may_search: bool) -> list[tuple[int, int]]:
     return in_turn
 
 
-def _scout(ledger: Ledger, place: Place, patience: Floats) -> None:
+def _scout(ledger: Ledger, place: Place) -> None:
     """Look further for the end of a fair stretch, without moving the cursor."""
     state = ledger.state
-    stretch = _read(ledger, place.key, place.key, STEP)
-    verdicts = stretch.walk(walked := ledger.walk_from(place), patience)
+    stretch = Stretch(ledger, place.key, place.key, STEP)
+    verdicts = stretch.walk(walked := ledger.walk_from(place))
     state.scout, state.busy = None, True
     state.n_searched += len(stretch.keys)
-    if n_fair := _n_fair(ledger, stretch, verdicts):
+    if n_fair := stretch.n_fair(verdicts):
         state.frontier = int(stretch.keys[n_fair - 1])
     elif stretch.is_last:
         state.busy = False
@@ -150,10 +132,10 @@ def _wait(ledger: Ledger) -> None:
     passed, state.is_expiring = ageing.expire_held(ledger)
     state.busy |= state.is_expiring
     if passed > state.cursor:
-        stretch = _read(ledger, state.cursor, state.walked.key, ageing.STEP, passed)
+        stretch = Stretch(ledger, state.cursor, state.walked.key, ageing.STEP, passed)
         if len(stretch.keys):  # the debts go on, so that the next rows are not taken for fair
             walked = ledger.walk_from(state.walked)
-            stretch.walk(walked, np.full(len(walked), np.inf))
+            stretch.walk(walked)
             state.walked = Place(int(stretch.keys[-1]), walked.tobytes())
         state.cursor = passed
 
@@ -163,70 +145,11 @@ def _missing(walked: Walk) -> tuple[int, ...]:
     return tuple(c for c in np.argsort(-debts)[:10].tolist() if debts[c] > fairness.LIMIT)
 
 
-def _patience(ledger: Ledger) -> Floats:
-    """For each class, the age past which its labels are no longer waited for."""
-    figures, policy = ledger.figures, ledger.policy
-    spread = np.sqrt((figures["age_squared"] - figures["age"] ** 2).clip(0))
-    is_heard = figures["n_labels"] > 0
-    # If only one class has ever been reported, the others are withheld and not gone.
-    unheard = FIRST_PATIENCE if is_heard.sum() > 1 else np.inf
-    patience: Floats = np.where(is_heard, 2 * (figures["age"] + P90 * spread), unheard)
-    return patience + 2 * policy.horizon if policy.has_default else patience
-
-
-def _read(ledger: Ledger, after: int, walked: int, most: int, last: int | None = None) -> Stretch:
-    """The next rows that have a label, or that are to get the default one."""
-    state, policy = ledger.state, ledger.policy
-    last = last or (state.settled if policy.label_after else state.last)
-    source = "events LEFT JOIN labels" if policy.has_default else "labels CROSS JOIN events"
-    query = f"""SELECT key, code, state, time, proba, around,
-        CASE WHEN code IS NULL THEN outcome END FROM {source} USING (key) WHERE key > ? AND key <= ?
-        {"" if policy.has_default else "AND code IS NOT NULL"} ORDER BY key LIMIT ?"""
-    found = ledger.db.execute(query, (after, last, most)).fetchall()
-    is_last = len(found) < most
-    end = max(last, after) if is_last else found[-1][0]
-    keys, codes, states, times, proba, around, outcomes = list(zip(*found, strict=True)) or [()] * 7
-    if None in codes:
-        codes = ageing.with_defaults(ledger, codes, proba, outcomes)
-    n_classes = len(ledger.figures)
-    own = np.nan_to_num(stacked(proba, "<f8", n_classes, 0), copy=False)
-    mean = stacked(around, "<f4", n_classes, 0).astype(np.float64)
-    if n_classes > len(known := set(ledger.record.classes)):  # a rollback took some away
-        is_gone = [label not in known for label in state.classes]
-        own[:, is_gone] = mean[:, is_gone] = 0
-    classes, ages = np.array(codes, np.int64), ledger.clock.now - np.array(times, np.float64)
-    rows = np.flatnonzero(classes >= 0)
-    numbers = np.array(keys, np.int64)[rows]
-    gaps = np.diff(numbers, prepend=walked) - 1
-    columns = classes[rows], gaps, own[rows], mean[rows], ages[rows]
-    return Stretch(numbers, [states[i] for i in rows.tolist()], columns, end, is_last)
-
-
-def _n_fair(ledger: Ledger, stretch: Stretch, verdicts: NDArray[np.int8]) -> int:
-    """How many leading rows may be passed."""
-    may_stop = verdicts == STOP
-    _, gaps, _, around, _ = stretch.rows
-    is_informed = around.any(axis=1)
-    if not is_informed.all() and ledger.policy.default_label is None:
-        # With no probabilities to go by, two classes must have been reported for a row or a later
-        # one, unless no label is missing before it.
-        figures = ledger.figures
-        is_real = figures["n_labels"] >= (1 if figures["n_labels"].sum() <= FEW_LABELS else 2)
-        reached = np.sort(np.append(figures["reached"][is_real], [0, 0]))[-2]
-        is_whole = gaps.cumsum() == 0
-        # A model of one class would give that answer to everything.
-        is_whole &= len(ledger.record.classes) > 1 or not ledger.n_waiting
-        may_stop &= is_informed | is_whole | (stretch.keys <= reached)
-    return int(np.flatnonzero(may_stop).max(initial=-1)) + 1
-
-
-def _pass(
-    ledger: Ledger, stretch: Stretch, verdicts: NDArray[np.int8], patience: Floats
-) -> list[tuple[int, int]]:
+def _pass(ledger: Ledger, stretch: Stretch, verdicts: NDArray[np.int8]) -> list[tuple[int, int]]:
     """Move the cursor over leading rows. Those in an unfair part stay held, as late rows."""
     state, n_rows = ledger.state, len(verdicts)
-    stretch.walk(walked := ledger.walk_from(state.walked), patience, n_rows)
-    keys, codes = stretch.keys[:n_rows].tolist(), stretch.rows[0][:n_rows].tolist()
+    stretch.walk(walked := ledger.walk_from(state.walked), n_rows)
+    keys, codes = stretch.keys[:n_rows].tolist(), stretch.codes[:n_rows].tolist()
     state.walked, state.cursor = Place(keys[-1], walked.tobytes()), keys[-1]
     rows = list(zip(keys, codes, stretch.states, verdicts.tolist(), strict=False))
     if unlabelled := [(key, code, -1) for key, code, was, _ in rows if not was]:
@@ -242,7 +165,7 @@ def _pass(
         if (was or HELD) & HELD and verdict != UNFAIR
     ]
     state.busy |= bool((verdicts == UNFAIR).any())
-    events.note_prompt(ledger, [code for _, code in in_turn])
+    events.note_shares(ledger, "in_turn", [code for _, code in in_turn])
     wait = state.last - state.progress_event
     state.usual_wait = max(wait, state.usual_wait - wait / 10)
     state.progress_time, state.progress_event, state.n_given = ledger.clock.now, state.last, 0
@@ -261,9 +184,8 @@ def _held(ledger: Ledger, last: int, after: int = 0) -> dict[int, list[int]]:
 
 
 def _share_of_step(ledger: Ledger) -> int:
-    return max(
-        _step(ledger) // max(int(np.count_nonzero(ledger.figures["n_held"])), 1), ROWS_PER_LABEL
-    )
+    n_classes = int(np.count_nonzero(ledger.figures["n_held"]))
+    return max(_step(ledger) // max(n_classes, 1), ROWS_PER_LABEL)
 
 
 def _oldest(ledger: Ledger, held: dict[int, list[int]]) -> list[int]:
@@ -278,8 +200,10 @@ def _mix(ledger: Ledger, in_turn: list[tuple[int, int]], late: dict[int, list[in
     if not (in_turn or late):
         return 0
     figures = ledger.figures
-    usual = figures["prompt"] + SERVED_PRIOR * figures["served"] / (figures["served"].sum() or 1)
-    order = mixing.mix(in_turn, late, usual / max(usual.sum(), SERVED_PRIOR), figures["used"])
+    usual = figures["in_turn"] + SERVED_PRIOR * figures["served"] / (figures["served"].sum() or 1)
+    if late:  # a slow class's late labels may be all of its rows, beside a sample of the others
+        usual += figures["late"] * ~Delays(ledger).is_slow
+    order = mixing.mix(in_turn, late, usual / max(usual.sum(), MIN_LABELS), figures["used"])
     if len(order) - len(in_turn) >= _share_of_step(ledger):
         ledger.state.busy = True
     return lessons.teach(ledger, order, {key for key, _ in in_turn})

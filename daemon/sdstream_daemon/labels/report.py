@@ -52,6 +52,15 @@ def _reason(record: Record, state: State, figures: Any) -> tuple[str, str | None
             "they came after their turn, and wait for other rows to be mixed with",
             "If the newer rows get no labels, " + _IF_NEVER.format(""),
         )
+    if state.provisional:
+        wait = f"rows wait {state.provisional / DAY:.1f} days"
+        if figures["n_corrections"].any():
+            return f"labels are often corrected, so {wait} for their last one", None
+        return (
+            f"only one class has been reported, though others were expected, so {wait}",
+            "If the labels will not be corrected, call release(), or set label_after to the age at "
+            "which they are final",
+        )
     if record.policy.has_default and state.n_learned:
         return (
             "a rollback took back labels of earlier rows, or those rows were given no answer",

@@ -13,8 +13,8 @@ from sdstream_daemon.storage.store import Db
 WAITING, HELD, LEARNED, EXPIRED = 0, 1, 2, 4
 
 SCHEMA = f"""
--- Predictions made with an id. A row never changes. Its key is the model's id and then the event's
--- number, so that the table itself keeps each model's events in order.
+-- Predictions made with an id. Only erasure changes a row. Its key is the model's id and then
+-- the event's number, so that the table itself keeps each model's events in order.
 CREATE TABLE events (
     key INTEGER PRIMARY KEY,
     model INTEGER NOT NULL,
@@ -22,12 +22,10 @@ CREATE TABLE events (
     time REAL NOT NULL,  -- on the model's clock
     shown REAL NOT NULL,  -- its time as users know it
     revision TEXT,
-    risk REAL,
-    doubt REAL,
     proba BLOB NOT NULL,  -- as served: float64 by class code, NaN for a class not known then
     around BLOB NOT NULL,  -- the mean served about then: float32, empty if the model knew little
     votes BLOB NOT NULL,  -- float32
-    reasons BLOB,  -- msgpack
+    reasons BLOB NOT NULL,  -- msgpack, or empty
     x BLOB NOT NULL,  -- msgpack: the row as served, with its history features
     UNIQUE (model, id)
 );

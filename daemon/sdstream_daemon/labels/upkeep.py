@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
@@ -109,7 +109,8 @@ def rewind(tx: Transaction, undone: list[Span]) -> None:
             state = ledger.state
             state.redo, state.busy = Redo(ledger.start, ledger.start), True
             state.scout, state.frontier, state.is_expiring, state.missing = None, 0, False, None
-            ledger.figures["n_labels"] = ledger.figures["reached"] = 0
+            for name in "n_labels", "n_corrections", "reached":
+                ledger.figures[name] = 0
 
 
 def held_labels(db: Db, record: Record) -> list[Label]:
@@ -129,22 +130,29 @@ def delete_some(db: Db, model: int) -> bool:
 
 
 def erase_some(
-    tx: Transaction, matches: Callable[[Batch], NDArray[np.bool_]], after: int
+    tx: Transaction,
+    matches: Callable[[Batch], NDArray[np.bool_]],
+    after: int,
+    names: Set[str] = frozenset(),
 ) -> tuple[int, int, bool]:
-    """Delete those of the next events whose rows match, with their labels.
+    """Delete the next events whose rows match, and take `names` out of the others' reasons.
 
-    Returns how many they were, the value of `after` for the next call, and whether this is the end.
+    Returns how many it deleted, `after` for the next call, and whether this is the end.
     """
     start, end = tables.keys_of(tx.record.id)
-    query = """SELECT key, code, ifnull(state, 0), x FROM events LEFT JOIN labels USING (key)
-        WHERE key > ? AND key <= ? ORDER BY key LIMIT ?"""
+    query = """SELECT key, code, ifnull(state, 0), x, reasons
+        FROM events LEFT JOIN labels USING (key) WHERE key > ? AND key <= ? ORDER BY key LIMIT ?"""
     found = tx.db.execute(query, (max(after, start), end, ageing.STEP)).fetchall()
     if not found:
         return 0, after, True
-    erased = [
-        found[i][:3] for i in np.flatnonzero(matches([codec.decode(row[3]) for row in found]))
-    ]
-    if erased:
+    for key, *_, packed in found if names else ():
+        if packed and not names.isdisjoint(reasons := codec.decode(packed)):
+            kept = codec.encode(
+                {name: share for name, share in reasons.items() if name not in names}
+            )
+            tx.db.execute("UPDATE events SET reasons = ? WHERE key = ?", (kept, key))
+    is_erased = matches([codec.decode(row[3]) for row in found])
+    if erased := [found[i][:3] for i in np.flatnonzero(is_erased)]:
         with opened(tx) as ledger:
             ledger.count(erased, -1)
         for table in "events", "labels":
