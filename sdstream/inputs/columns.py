@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress, repeat
 from operator import itemgetter
 from typing import Any
@@ -23,6 +23,7 @@ SPARE_WORDS = 16_384
 
 _SPARSEST = 4  # columns per value of a row, past which going through its values is quicker
 _ABSENT = float("nan")  # found by its identity
+_NO_CODES = np.full((2, 1), np.nan)  # NaN sorts last, so every search ends on an entry
 _NO_SOURCES = np.empty(0, np.intp)
 _BUILTIN = frozenset({float, int, bool})
 _PLAIN = PLAIN_NUMBERS - {Moment}
@@ -41,6 +42,7 @@ class Columns:
         self.dates: set[Name] = set()
         self.words: dict[str | None, float] = {None: math.nan}  # learned categories, as cells
         self._word_limit = SPARE_WORDS
+        self._codes = _NO_CODES  # some of those that were numbers, sorted, above their cells
         self.units: dict[Name, str] = {}  # a feature's first; amounts in others are categories
         self._words_have_units = False  # if so, a text's cell depends on its feature
         self.shape = Shape()
@@ -176,7 +178,9 @@ class Columns:
         sources = self._sources_of(table.names)
         cells = table.numbers.take(sources, axis=1)
         cells[:, sources < 0] = np.nan
-        for j, column in (*self._numbers_as_texts(table), *table.texts.items()):
+        for slot in self._categorical_slots:
+            cells[:, slot] = self._code_cells(cells[:, slot], remember)
+        for j, column in table.texts.items():
             if (slot := self.slots.get(table.names[j])) is not None:
                 as_cells = self._text_cells(table.names[j], column, remember)
                 np.copyto(cells[:, slot], as_cells, where=column.codes >= 0)
@@ -220,11 +224,21 @@ class Columns:
             self._words_have_units = True
         return is_its_unit
 
-    def _numbers_as_texts(self, table: Table) -> Iterator[tuple[int, Coded[str]]]:
-        for j in map(table.names.index, self._categorical.intersection(table.names)):
-            numbers, codes = np.unique(table.numbers[:, j], return_inverse=True)
-            texts = [_as_text(number) for number in numbers.tolist() if number == number]
-            yield j, Coded(np.where(codes < len(texts), codes, -1).astype(np.int32), texts)
+    def _code_cells(self, numbers: Floats, remember: bool) -> Floats:
+        """The categories that a column of numeric codes stands for."""
+        known, known_cells = self._codes
+        places = known.searchsorted(numbers)
+        cells = known_cells[places]
+        new = np.flatnonzero((known[places] != numbers) & (numbers == numbers))
+        if len(new):
+            distinct, codes = np.unique(numbers[new], return_inverse=True)
+            texts = list(map(_as_text, distinct.tolist()))
+            cells[new] = (new_cells := category_cells(texts))[codes]
+            if remember:
+                self.words.update(zip(texts, new_cells.tolist(), strict=True))
+                places = known.searchsorted(distinct)
+                self._codes = np.insert(self._codes, places, [distinct, new_cells], axis=1)
+        return np.asarray(cells)
 
     def note_width(self, batch: Batch) -> None:
         self.shape.learn(batch)
@@ -328,12 +342,11 @@ class Columns:
         self._keep_words([rows])
         for text in erasure.values:
             self.words.pop(text, None)  # type: ignore[arg-type]
-        for tag in erasure.tags:
-            self.admission.waiting.pop(tag, None)
+        self.admission.waiting.clear()  # these names may be tags of the erased rows
 
     def _keep_words(self, held: Iterable[Floats]) -> None:
         self.words = {None: math.nan} | self._held_words(held)
-        self._word_limit = 2 * len(self.words) + SPARE_WORDS
+        self._word_limit, self._codes = 2 * len(self.words) + SPARE_WORDS, _NO_CODES
         self._last_id, self._last_values, self.new_words = 0, (), ()
 
     def _held_words(self, held: Iterable[Floats]) -> dict[Any, float]:

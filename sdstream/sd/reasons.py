@@ -6,7 +6,6 @@ from collections.abc import Callable
 from itertools import islice
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sdstream.explain.explanation import Explanation, Rule, class_counts
 from sdstream.explain.values import excerpt
@@ -16,12 +15,11 @@ from sdstream.inputs.rows import Label
 from sdstream.native.jit import kernel
 from sdstream.native.state import F64, I64, U8, U32, opened
 from sdstream.rectangles.bins import MISSING
-from sdstream.rectangles.index import EXTRA_LINES
 from sdstream.sd.answers import Learner
 from sdstream.sd.ballot import SCORES, VOTES
 from sdstream.sd.layout import room_of
 from sdstream.sd.votes.neighbours import Neighbours, Search, share
-from sdstream.sd.votes.rectangles import COUNT_FLOOR
+from sdstream.sd.votes.rectangles import COUNT_FLOOR, Rectangles
 from sdstream.sd.votes.sparse import Sparse
 
 MOST_FACTS = 5  # features named in the summary, and behind the nearby rows
@@ -63,12 +61,13 @@ class Explainer:
 
         slots = model.reading.cover.ids[: model.reading.cover.size].astype(np.int64)
         votes, tested = self._rectangle_votes(slots), self._tested(slots)
-        is_known = ~tested[:, self._is_lent].any(axis=1)
+        lent = set(np.flatnonzero(self._is_lent).tolist())
+        is_known = np.array(list(map(lent.isdisjoint, tested)), np.bool_)
         # Growth makes many near copies, each with a small vote. Those that test the same features
         # and vote the same way are one rule.
         alike = defaultdict(list)
         for k in np.flatnonzero(is_known).tolist():
-            alike[tested[k].tobytes(), votes[k] > 0].append(k)
+            alike[tested[k], votes[k] > 0].append(k)
         found: list[tuple[float, list[int] | str]]
         found = [(float(votes[ks].sum()), ks) for ks in alike.values()]
         found += [(vote, text) for text, vote in self._term_votes().items() if vote]
@@ -120,16 +119,11 @@ class Explainer:
         votes = [self._weights[name] * (v[:, best] - v[:, rival]) for name, v in parts.items()]
         return np.asarray(np.sum(votes, axis=0))
 
-    def _tested(self, slots: I64) -> NDArray[np.bool_]:
-        """For each of these rectangles and each column, whether it rejects some bin."""
-        core = self._model.core
-        if not len(core.bins.numbers):
-            return np.zeros((len(slots), 0), np.bool_)
-        lines = core.job.indexes[core.job.live][:-EXTRA_LINES]
-        words = np.bitwise_or.reduceat(lines, core.bins.first[:-1]).view(np.uint8)
-        return np.ascontiguousarray(
-            (words[:, slots // 8] >> (slots % 8).astype(np.uint8) & 1).T > 0
-        )
+    def _tested(self, slots: I64) -> list[frozenset[int]]:
+        """The columns that each of these rectangles tests, as listed for the shares."""
+        room = room_of(self._model.reading, Rectangles)
+        lists = zip(room.tested[slots].tolist(), room.n_tested[slots].tolist(), strict=True)
+        return [frozenset(columns[:n]) for columns, n in lists]
 
     def _rule(self, slots: I64, vote: float) -> Rule:
         """Rectangles that are alike, worded as the one that the counts best bear out."""
