@@ -421,6 +421,23 @@ def test_json_may_hold_pythons_nan_and_change_its_keys_order_and_types(read):
     assert read(text) == [({"b": 1}, 1), ({"a": 1, "b.c": 2}, 0), ({"b": "x"}, 1)]
 
 
+@pytest.mark.parametrize(
+    "odd",
+    [
+        '{"n": 1.5, "s": "2024-01-31", "u": {"k": null}, "t": [], "y": 0}',
+        '{"n": "x", "s": 5, "u": 3, "t": [1, "a"], "y": 0}',
+        '{"n": NaN, "s": "\\ud83d\\ude00", "new": true, "y": 0}\n',
+    ],
+)
+def test_a_line_far_into_a_file_of_json_is_read_as_it_would_be_alone(read, odd):
+    usual = '{"n": 1, "s": "x", "u": {"k": 2}, "t": ["a"], "y": 1}\n'
+    rows = read(usual * 2000 + odd + "\n" + usual * 5000)
+    assert rows == read(usual) * 2000 + read(odd) + read(usual) * 5000
+    for faulty in ('{"s": "\\udc00", "y": 1}', '{"y":\n1}', '{"y": 1} {"y": 1}', "null", '{"n"'):
+        with pytest.raises(InputError, match="line 2001"):
+            read(usual * 2000 + faulty)
+
+
 def test_the_rarer_types_of_parquet_are_read(read):
     last_day, name = dt.datetime(9999, 12, 31), uuid.UUID(int=77)
     columns = {

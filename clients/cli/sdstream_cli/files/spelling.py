@@ -25,6 +25,7 @@ NUMBER = {
     rf"([{mark}]\d+([eE][+-]?\d+)?)?([{GAPS}]?({UNIT}))?$"
     for mark in ",."
 }
+MAY_BE_NUMBER = r"^[^a-z\d]{0,12}\d[^,.]{0,20}[,.]\d"  # a quick test before those
 DAYS = ("%d/%m/", "%m/%d/", "%d.%m.", "%d-%m-", "%m-%d-", "%d %b ", "%d-%b-", "%b %d, ")
 TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 # With points, a short year looks too much like a version number.
@@ -68,7 +69,10 @@ class SpellingSurvey:
         if b"," in raw:
             self._with_commas.add(name)
         if b"," in raw or (b"." in raw and "." not in marks):
-            self._see_marks(name, pc.utf8_trim_whitespace(texts), first_row)
+            numeric = pc.match_substring_regex(texts, MAY_BE_NUMBER)
+            if pc.any(numeric).as_py():
+                bare = pc.utf8_trim_whitespace(pc.if_else(numeric, texts, None))
+                self._see_marks(name, bare, first_row)
         if name not in self._firsts:
             head = texts[:1] if raw and _is_present(texts[:1])[0].as_py() else texts
             if not (first := _first(_is_present(head), texts, first_row)):

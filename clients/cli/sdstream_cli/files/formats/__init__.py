@@ -16,6 +16,8 @@ from sdstream_cli.files.options import FileOptions
 from sdstream_cli.files.storage import Storage
 
 OPENING_CHARACTERS = 4096
+# Below a comment it is not JSON, but JSON's reader then has the message that helps.
+JSON_ARRAY = re.compile(r"\s*((//|#|```).*\s+)*\[\s*(\{|\]\s*$)")
 LIBSVM_LINE = re.compile(r"\s*[-+.\deE]+(\s+(qid|\d+):[-+.\deE]+)*\s*")
 
 
@@ -30,7 +32,7 @@ def open_format(storage: Storage, options: FileOptions, features: Iterable[str])
         return Workbook(storage, options, known)
     with storage.text() as text:
         opening = text.read(OPENING_CHARACTERS)
-    if re.match(r"\s*\[\s*(\{|\]\s*$)", opening):
+    if JSON_ARRAY.match(opening):
         return JsonArray(storage)
     head = [line for _, line in islice(filled_lines(storage), HEAD_ROWS)]
     if not head:

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 
@@ -15,7 +15,7 @@ from sdstream_cli.files.storage import Storage
 CHUNK_CELLS = 2**20
 CHUNK_ROWS = 2**14
 LINE_BYTES = 2**19
-UNDECODABLE = re.compile("[\0\udc80-\udcff]")
+UNDECODABLE = re.compile("[\udc80-\udcff]")
 
 Wanted = Callable[[str], bool]
 
@@ -64,17 +64,43 @@ def tables_of_rows(
         yield table_of({name: as_column(cells) for name, keep, cells in columns if keep}, len(part))
 
 
+def flattened(table: pa.Table) -> pa.Table:
+    """The table with a column of a dotted name for each part of a struct."""
+    while any(map(pa.types.is_struct, table.schema.types)):
+        table = table.flatten()
+    return table
+
+
+def plain_column(column: pa.Array) -> pa.Array:
+    """A column of any type as text, numbers or dates, or else as `as_column` keeps its values."""
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    kind, types = column.type, pa.types
+    if kind in (pa.string(), pa.large_string(), pa.string_view(), pa.null()) or types.is_time(kind):
+        return column.cast(pa.string())
+    if types.is_duration(kind):
+        per_second = pa.scalar(1, pa.duration("s")).cast(kind).value
+        return pa.array(column.cast(pa.int64()).to_numpy(zero_copy_only=False) / per_second)
+    if types.is_primitive(kind) or types.is_decimal(kind):
+        return column
+    return as_column(column.to_pylist(maps_as_pydicts="lossy"))
+
+
 def lines(storage: Storage) -> Iterator[str]:
     with storage.text() as text:
-        for number, line in enumerate(iter(lambda: text.readline(LINE_BYTES), ""), 1):
-            if len(line) == LINE_BYTES:
-                raise InputError(f"line {number} is over {LINE_BYTES:,} bytes long")
-            if (not line.isascii() or (number == 1 and "\0" in line)) and UNDECODABLE.search(line):
-                raise InputError(
-                    f"line {number} is not UTF-8 text; "
-                    "name the encoding, such as --encoding cp1252 or --encoding utf-16"
-                )
-            yield line
+        yield from checked_lines(text)
+
+
+def checked_lines(text: IO[str], first: int = 1) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(LINE_BYTES), ""), first):
+        if len(line) == LINE_BYTES:
+            raise InputError(f"line {number} is over {LINE_BYTES:,} bytes long")
+        if (number == 1 and "\0" in line) or (not line.isascii() and UNDECODABLE.search(line)):
+            raise InputError(
+                f"line {number} is not UTF-8 text; "
+                "name the encoding, such as --encoding cp1252 or --encoding utf-16"
+            )
+        yield line
 
 
 def filled_lines(storage: Storage) -> Iterator[tuple[int, str]]:

@@ -57,7 +57,7 @@ class Libsvm(Format):
         from sklearn.datasets import load_svmlight_file
 
         try:
-            text = io.BytesIO("".join(lines(self._storage)).encode())
+            text = io.BytesIO("\n".join(map(str.rstrip, lines(self._storage))).encode())
             values, labels = load_svmlight_file(text, zero_based=True)
         except (ValueError, OverflowError) as error:
             raise InputError(f"is not valid LIBSVM: {error}") from error

@@ -21,7 +21,7 @@ TOTAL = re.compile(
 )
 NOTE = re.compile(
     r"(sources?|notes?|quelle|generated|exported|printed|created|copyright|end of|data as of)\b"
-    r"|[©*†#] ?\w|\(?\d+ (rows?|records?)\b",
+    r"|[©*†#] ?\w|```$|\(?\d+ (rows?|records?)\b",
     re.I,
 )
 

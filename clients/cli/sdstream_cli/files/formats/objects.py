@@ -1,28 +1,35 @@
 """JSON objects, one to a line or in one array. A key may change its type at any row."""
 
+import io
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice, repeat
 from typing import Any
 
 import msgspec
 import pyarrow as pa
+import pyarrow.json
 
 from sdstream.errors import InputError
 from sdstream_cli.files.cells import as_column
 from sdstream_cli.files.formats.base import (
-    CHUNK_ROWS,
+    LINE_BYTES,
     Format,
     Wanted,
+    checked_lines,
     chunk_rows,
     filled_lines,
+    flattened,
+    plain_column,
     table_of,
 )
 from sdstream_cli.files.storage import Storage
 
+FIRST_BLOCK, BLOCK_CHARACTERS = 2**16, 2**21
 # Beyond these an object stays one cell, which the rules for rows flatten or refuse.
 MOST_DOTS = 4
-MOST_INNER_KEYS = 256
+MOST_KEYS = 256
 
 Object = dict[str, Any]
 
@@ -46,20 +53,31 @@ def read_object(line: str | bytes) -> Object:
 
 
 class JsonLines(Format):
+    """Arrow parses each block of lines whose keys and types are like those before it.
+
+    The first block, and any that is unlike them, is read an object at a time.
+    """
+
     nests = True
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
 
     def tables(self, wanted: Wanted) -> Iterator[pa.Table]:
-        return _tables(self._objects(), wanted)
-
-    def _objects(self) -> Iterator[Object]:
-        for number, line in filled_lines(self._storage):
-            try:
-                yield read_object(line)
-            except InputError as error:
-                raise InputError(f"line {number} {error}") from error
+        schema, first, size = None, 1, FIRST_BLOCK
+        with self._storage.text() as text:
+            while block := text.read(size) + text.readline(LINE_BYTES):
+                if schema and (table := _parse_like(schema, block)):
+                    names = filter(wanted, filter(None, table.column_names))
+                    columns = {name: plain_column(table[name].combine_chunks()) for name in names}
+                    yield table_of(columns, len(table))
+                    first += len(table)
+                else:
+                    texts = list(checked_lines(io.StringIO(block, newline=""), first))
+                    rows = list(_objects(texts, first))
+                    yield from _tables(rows, wanted)
+                    schema, first = _schema_of(rows, schema), first + len(texts)
+                size = min(4 * size, BLOCK_CHARACTERS)
 
     def place(self, row: int) -> str:
         return f"line {next(islice(filled_lines(self._storage), row, None))[0]}"
@@ -84,31 +102,58 @@ class JsonArray(Format):
         return _tables(rows, wanted)
 
 
+def _objects(texts: list[str], first: int) -> Iterator[Object]:
+    for number, line in enumerate(texts, first):
+        try:
+            if not line.isspace():
+                yield read_object(line)
+        except InputError as error:
+            raise InputError(f"line {number} {error}") from error
+
+
+def _schema_of(rows: list[Object], earlier: pa.Schema | None) -> pa.Schema | None:
+    """The types of these rows and the earlier ones, if they agree and are not too many."""
+    with suppress(pa.ArrowException, OverflowError, UnicodeError, TypeError):
+        schemas = [pa.schema(pa.infer_type(rows)), earlier or pa.schema([])]
+        schema = pa.unify_schemas(schemas, promote_options="permissive")
+        names = flattened(schema.empty_table()).column_names if len(schema) <= MOST_KEYS else []
+        if len(set(names)) == len(names) <= MOST_KEYS and names:
+            return schema
+    return None
+
+
+def _parse_like(schema: pa.Schema, block: str) -> pa.Table | None:
+    n_lines = block.count("\n") + (block[-1] != "\n")
+    with suppress(pa.ArrowException, UnicodeError):
+        data = block.encode()
+        table = pyarrow.json.read_json(
+            pa.BufferReader(data),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+            pyarrow.json.ParseOptions(schema, unexpected_field_behavior="error"),
+        )
+        if "\\u" in block:  # which may stand for half a character
+            table.validate(full=True)
+        if len(table) == n_lines:  # Arrow also takes an object of several lines
+            return flattened(table)
+    return None
+
+
 def _tables(objects: Iterable[Object], wanted: Wanted) -> Iterator[pa.Table]:
     rows: list[Object] = []
-    keys: list[str] = []
-    every_key: dict[str, Any] = {}
-    is_regular, most = True, CHUNK_ROWS
+    keys: dict[str, Any] = {}
     for row in objects:
-        if (own := list(row)) != keys:
-            keys, is_regular = own, not rows
-            every_key |= row
-            most = chunk_rows(4 * len(every_key))  # few enough to stay in the processor's cache
         rows.append(row)
-        if len(rows) >= most:
-            yield _table(rows, every_key, is_regular, wanted)
-            rows, keys, every_key, is_regular = [], [], {}, True
-    yield _table(rows, every_key, is_regular, wanted)
+        keys |= row
+        if len(rows) >= chunk_rows(len(keys)):
+            yield _table(rows, keys, wanted)
+            rows, keys = [], {}
+    yield _table(rows, keys, wanted)
 
 
-def _table(rows: list[Object], keys: Iterable[str], is_regular: bool, wanted: Wanted) -> pa.Table:
-    if is_regular:
-        cells: Iterable[Sequence[Any]] = zip(*map(dict.values, rows), strict=True)
-    else:
-        cells = (list(map(dict.get, rows, repeat(key))) for key in keys)
+def _table(rows: list[Object], keys: Iterable[str], wanted: Wanted) -> pa.Table:
     columns: dict[str, pa.Array] = {}
-    for key, column in zip(keys, cells, strict=True):
-        _add(columns, key, column, wanted)
+    for key in keys:
+        _add(columns, key, list(map(dict.get, rows, repeat(key))), wanted)
     return table_of(columns, len(rows))
 
 
@@ -118,7 +163,7 @@ def _add(columns: dict[str, pa.Array], name: str, cells: Sequence[Any], wanted: 
     if dict in kinds and name.count(".") < MOST_DOTS:
         inner = [cell if type(cell) is dict else {} for cell in cells]
         keys = dict.fromkeys(key for cell in inner for key in cell)
-        if len(keys) <= MOST_INNER_KEYS:
+        if len(keys) <= MOST_KEYS:
             for key in keys:
                 _add(columns, f"{name}.{key}", [cell.get(key) for cell in inner], wanted)
             cells, kinds = [None if type(c) is dict else c for c in cells], kinds - {dict}

@@ -6,7 +6,14 @@ from typing import Any
 import pyarrow as pa
 
 from sdstream_cli.files.cells import as_column
-from sdstream_cli.files.formats.base import Format, Wanted, chunk_rows, table_of
+from sdstream_cli.files.formats.base import (
+    Format,
+    Wanted,
+    chunk_rows,
+    flattened,
+    plain_column,
+    table_of,
+)
 from sdstream_cli.files.storage import Storage
 
 TRAILER_BYTES = 8  # the length of the footer, and the magic number
@@ -22,7 +29,7 @@ class Parquet(Format):
     def tables(self, wanted: Wanted) -> Iterator[pa.Table]:
         with self._open() as file:
             leaves = {
-                field.name: _flat(pa.schema([field]).empty_table()).column_names
+                field.name: flattened(pa.schema([field]).empty_table()).column_names
                 for field in file.schema_arrow
                 if not field.name.startswith("__index_level_")
             }
@@ -30,7 +37,7 @@ class Parquet(Format):
             names = [name for own in kept.values() for name in own]
             tops = [top for top, own in kept.items() if own]
             for batch in file.iter_batches(chunk_rows(len(names)), columns=tops):
-                table = _flat(pa.table(batch))
+                table = flattened(pa.table(batch))
                 columns = {name: self._plain(table[name].combine_chunks()) for name in names}
                 yield table_of(columns, len(batch))
 
@@ -58,26 +65,7 @@ class Parquet(Format):
         return self._open(parquet.read_metadata(pa.BufferReader(footer)))
 
     def _plain(self, column: pa.Array) -> pa.Array:
-        """The column as text, numbers or dates, or else as `as_column` keeps Python's values."""
-        if pa.types.is_dictionary(column.type):
-            column = column.dictionary_decode()
-        kind, types = column.type, pa.types
-        if kind in (pa.string(), pa.large_string(), pa.string_view(), pa.null()) or types.is_time(
-            kind
-        ):
-            return column.cast(pa.string())
-        if types.is_duration(kind):
-            per_second = pa.scalar(1, pa.duration("s")).cast(kind).value
-            return pa.array(column.cast(pa.int64()).to_numpy(zero_copy_only=False) / per_second)
-        if types.is_primitive(kind) or types.is_decimal(kind):
-            return column
-        cells = column.to_pylist(maps_as_pydicts="lossy")
-        if self._has_wide_integers and kind == pa.binary(16):
-            cells = [cell and int.from_bytes(cell, "little", signed=True) for cell in cells]
-        return as_column(cells)
-
-
-def _flat(table: pa.Table) -> pa.Table:
-    while any(map(pa.types.is_struct, table.schema.types)):
-        table = table.flatten()
-    return table
+        if self._has_wide_integers and column.type == pa.binary(16):
+            cells = column.to_pylist()
+            return as_column([c and int.from_bytes(c, "little", signed=True) for c in cells])
+        return plain_column(column)
