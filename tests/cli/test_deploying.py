@@ -61,7 +61,7 @@ def running(command, log, **popen):
     """The sandbox's process and the daemon's, once it serves."""
     with log.open("w") as file, subprocess.Popen(command, stderr=file, **popen) as box:
         try:
-            eventually(lambda: "listening on" in log.read_text() or box.poll(), 3 * START_SECONDS)
+            eventually(lambda: "ready with" in log.read_text() or box.poll(), 10 * START_SECONDS)
             assert box.poll() is None, log.read_text()
             daemon = psutil.Process(box.pid).children()[0]
             assert daemon.uids().real == sandbox.USER != 0
@@ -82,7 +82,7 @@ def use(client, folder):
 
 
 def test_the_daemon_serves_under_the_units_filter_and_sandbox(folder):
-    unit, tcp, metrics = read_unit(UNIT), free_port(), free_port()
+    unit, tcp, metrics, http = read_unit(UNIT), free_port(), free_port(), free_port()
     settings = own_folder(folder / "settings")
     server, client = (zmq.auth.create_certificates(settings, name) for name in ("server", "client"))
     shutil.copy(ROOT / "systemd/sdstream.toml", settings)
@@ -94,7 +94,7 @@ def test_the_daemon_serves_under_the_units_filter_and_sandbox(folder):
     variables = unit["Environment"][0].replace("%S", "/var/lib").replace("%C", "/var/cache")
     env = dict(pair.split("=") for pair in variables.split()) | {"LISTEN_FDS": "1"}
     start = unit["ExecStart"][0].replace("/etc/sdstream", "/run/settings").split()[1:]
-    start += ["--bind", f"tcp://127.0.0.1:{tcp}", "--metrics", str(metrics)]
+    start += ["--bind", f"tcp://127.0.0.1:{tcp}", "--metrics", str(metrics), "--http", str(http)]
     start += ["--key", "/run/settings/server.key_secret"]
     start += ["--allow-write", "/run/settings/client.key"]
     line = confined(places, "--ro-bind", own_folder(settings), "/run/settings")
@@ -109,6 +109,10 @@ def test_the_daemon_serves_under_the_units_filter_and_sandbox(folder):
             with Client(f"tcp://127.0.0.1:{tcp}", key=client[1], server_key=server[0]) as remote:
                 assert remote.predict_one({"x": 0}) is False
             assert b"sdstream_" in fetch(f"http://127.0.0.1:{metrics}/metrics")
+            token = (folder / "state/http-token").read_text().strip()
+            headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+            url = f"http://127.0.0.1:{http}/v1/models/default/predict"
+            assert json.loads(fetch(url, b'{"x": {"x": 9}}', **headers))["label"] is True
             daemon.send_signal(signal.SIGHUP)
             daemon.terminate()
             assert box.wait(120) == 0

@@ -341,6 +341,12 @@ def test_amounts_with_a_unit_are_numbers_in_the_files_spelling(read, capsys, cel
     assert not capsys.readouterr().err
 
 
+def test_digits_in_groups_are_numbers_only_if_a_decimal_mark_is_known(read, capsys):
+    assert read("a,y\n1 200,p\n") == [({"a": "1 200"}, "p")]
+    assert "give --decimal ." in capsys.readouterr().err
+    assert read("a,y\n1 200,p\n", decimal=".") == [({"a": 1200}, "p")]
+
+
 def test_a_column_that_mixes_units_is_pointed_out(read, capsys):
     read("a,y\n5 kg,p\n500 g,q\n")
     assert "mixes units, as in '5 kg' and '500 g'" in capsys.readouterr().err

@@ -12,7 +12,7 @@ import psutil
 import zmq.auth
 
 from sdstream import SDClassifier
-from sdstream.protocol import codec
+from sdstream.protocol.addresses import shard_of
 from sdstream_client import Client
 from tests.clients.helpers import stream
 from tests.daemons import eventually
@@ -69,7 +69,7 @@ class Serving:
         self.flags = ["--seed", 1, "--key", secret, "--allow-write", allowed, "--follow-every", 1]
         self.writer, self.replica = f"tcp://{HOSTS[1]}:{PORT}", f"tcp://{HOSTS[0]}:{PORT + 1}"
         names = (f"model-{n}" for n in itertools.count())
-        self.models = [next(n for n in names if codec.shard_of(n, 2) == shard) for shard in (0, 1)]
+        self.models = [next(n for n in names if shard_of(n, 2) == shard) for shard in (0, 1)]
 
     def start(self):
         where = [f"--node={host}" for host in HOSTS] + [f"--state-dir={self.folder}", "--json"]

@@ -10,8 +10,8 @@ LONGEST_VALUE = 200
 
 def answer_text(event: dict[str, Any]) -> str:
     """The likeliest class and the next one, with their probabilities."""
-    ranked = sorted(zip(event["proba"], event["classes"], strict=False), key=lambda pair: -pair[0])
-    shown = [f"{label} ({percent(share)})" for share, label in ranked[:2] if share]
+    ranked = sorted(event["proba"].items(), key=lambda pair: -pair[1])
+    shown = [f"{label} ({percent(share)})" for label, share in ranked[:2] if share]
     return ", ".join(shown) or "none"
 
 

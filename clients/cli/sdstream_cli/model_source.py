@@ -62,8 +62,7 @@ class ModelSource:
     ) -> tuple[list[Label], Floats, list[dict[Any, float]] | None]:
         """The classes, their probabilities and the reasons. The daemon keeps rows with `ids`."""
         if self.is_served:
-            asked = {"reasons": n_reasons} if n_reasons else {}
-            classes, proba, *more = self.model.predict_batch(batch, ids=ids, **asked)
+            classes, proba, *more = self.model.predict_batch(batch, ids=ids, reasons=n_reasons)
             return classes, proba, more[0] if more else None
         from sdstream.explain.explanation import heaviest
 

@@ -15,7 +15,6 @@ from sdstream_cli.settings import follow_option, json_option
 REFUSALS = {
     "unknown_id": "unknown (never predicted with an id, or without --remember)",
     "expired_id": "expired",
-    "already_learned": "learned by release 0.1.0, which kept too little to correct it",
 }
 
 
@@ -49,7 +48,7 @@ def command(
                 for chunk in data.chunks():
                     results = client.label_many(chunk.ids, chunk.labels, chunk.weights)
                     outcomes.update(results)
-                    corrected += getattr(results, "corrected", 0)
+                    corrected += results.corrected
                     examples = dict(zip(results[::-1], chunk.ids[::-1], strict=True)) | examples
                     advance(len(chunk))
     if as_json:

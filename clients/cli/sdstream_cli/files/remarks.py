@@ -10,11 +10,13 @@ from sdstream.inputs.units import quantities
 from sdstream_cli.failures import listed
 from sdstream_cli.files.formats.base import fold
 from sdstream_cli.files.options import FileOptions
+from sdstream_cli.files.spelling import GAPS
 
 SAMPLED_WORDS = 200
 MANY_IDS = 20  # in a column that is named like ids
 MANY_CODES = 200  # in any other
 MOST_DISTINCT = 0.95  # of the rows: an id that never comes again has no history
+IN_THREES = re.compile(rf"-?[1-9]\d?\d?([{GAPS}]\d\d\d)+(\.\d+)?")
 ID_NAME = re.compile(
     r"[a-z]I[dD]$|(?i:(^|[^a-z])(id|uuid|guid|nbr|ip|user|customer|client|card|account|merchant"
     r"|shop|seller|terminal|device|sensor|patient|email)(_?(id|no|num|number|key))?$)"
@@ -53,6 +55,10 @@ def _remark(words: Coded[str], numbers: Floats) -> str | None:
     if len(examples) > 1 and 2 * len(amounts) > len(sample):
         first, second = sorted(examples.values(), key=sample.index)[:2]
         return f"mixes units, as in {first!r} and {second!r}; only one of them is read as numbers"
+    if all(map(IN_THREES.fullmatch, sample)):
+        return (
+            f"has digits in groups, such as {sample[0]!r}; if these are numbers, give --decimal ."
+        )
     strays = [word for i, word in enumerate(sample) if i not in amounts]
     if strays and np.isnan(numbers).mean() < 0.5:
         hint = " (--categorical if all are codes)" if strays[0].isdigit() else ""

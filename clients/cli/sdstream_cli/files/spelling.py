@@ -136,7 +136,7 @@ class SpellingSurvey:
             )
         if shown == {","}:
             return ","
-        return "." if name in self._with_commas else None
+        return "." if name in self._with_commas or self._decimal else None
 
     def _date_format_of(self, name: str, place: Callable[[int], str]) -> str | None:
         best = self._best_formats(name)
