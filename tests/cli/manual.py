@@ -20,6 +20,7 @@ def rerun(folder):
     """Each page's text, with the output that its commands give today."""
     with Daemon(folder / "daemon", "--seed", 1) as daemon:
         env = os.environ | {"SDSTREAM_ENDPOINT": daemon.endpoint, "XDG_STATE_HOME": str(folder)}
+        env["TZ"] = "UTC"
         sdstream = f'sdstream() {{ "{sys.executable}" -m sdstream_cli "$@"; }}; '
 
         def run(*command):

@@ -93,13 +93,13 @@ def test_configure_changes_only_what_it_is_given(run, client):
 def test_a_decision_is_reviewed_looked_up_with_its_reasons_and_erased(run, client, orders):
     run(LEARN)
     run("models export default m.sd")
-    new = "id,time,amount,shop\nlow,2024-02-01,5,Cork\nhigh,2024-02-01,990,2\n"
+    new = "id,time,amount,shop\nlow,2024-02-01,5,Cork\nhigh,2024-02-01,990,2\nlow2,2024-02-01,6,1\n"
     local = run("predict - --id id --reasons 2 --model-file m.sd", input=new).stdout
     assert run("predict - --id id --reasons 2", input=new).stdout == local
     kept = run("predict - --id id --reasons 2 --remember", input=new).stdout
     high = list(csv.DictReader(io.StringIO(kept)))[1]
 
-    assert [e["id"] for e in json.loads(run("review --json").stdout)] == ["high", "low"]
+    assert [e["id"] for e in json.loads(run("review --top 1 --json").stdout)] == ["high"]
     assert re.search(r"high +2024-0.* fraud \(.*amount \+", run("review --top 1").stdout)
     event = json.loads(run("lookup high --json").stdout)
     assert event["reasons"][high["reason_1"]] == pytest.approx(float(high["share_1"]), abs=0.01)
