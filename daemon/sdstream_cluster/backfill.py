@@ -19,7 +19,7 @@ def count_processors() -> int:
 def read(paths: Sequence[str], read_file: Callable[[str], Iterator[object]]) -> list[list[Any]]:
     """For each file, references to its pieces, which stay in Ray's object store."""
     task = ray.remote(max_retries=RETRIES)(_read_file)
-    streams = [task.remote(read_file, path) for path in paths]
+    streams: list[Any] = [task.remote(read_file, path) for path in paths]
     pieces = [list(stream) for stream in streams]
     ray.get([stream.completed() for stream in streams])  # raises what a task did
     return pieces

@@ -2,11 +2,14 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from click.testing import CliRunner
 
 import sdstream
+from sdstream_cli import training
+from sdstream_cli.files.options import FileOptions
 from sdstream_cli.main import main
 from sdstream_cluster.layout import lay_out
 from tests.cluster.files import frame, write_stream
@@ -53,6 +56,29 @@ def test_a_mistake_is_named_and_writes_nothing(run, line, reason):
     result = run(line)
     assert result.exit_code == 2 and reason in result.stderr
     assert [path.name for path in Path().iterdir()] == ["rows.csv"]
+
+
+def test_shards_learn_text_and_keep_the_history_that_one_process_would(tmp_path):
+    rng = np.random.default_rng(0)
+    cards, is_angry = rng.integers(0, 300, 6000), rng.random(6000) < 0.2
+    notes = [
+        f"order {i} was {'awful' if angry else 'fine'} today" for i, angry in enumerate(is_angry)
+    ]
+    rows = pd.DataFrame({"card": cards, "note": notes, "label": is_angry | (cards < 30)})
+    rows.to_csv(path := str(tmp_path / "rows.csv"), index=False)
+    options = FileOptions(target="label", entities=("card",), label_delay="100")
+    pieces = list(training.read_pieces(options, training.Vocabulary(), 2, path))
+    settings = pieces[0].settings | {"seed": 1, "size": "small"}
+    shards = [sdstream.loads(training.learn_shard(settings, 2, shard, pieces)) for shard in (0, 1)]
+    merged, alone = sdstream.merge(shards), training.train_here([path], options, "sd", settings)
+    assert merged.rows_learned == 6000
+    new = [
+        {"card": c, "note": f"it was {w}"} for c, w in [(5, "fine"), (99, "awful"), (99, "fine")]
+    ]
+    assert merged.predict_many(new).tolist() == [True, True, False]
+    for row in new * 60:  # past the labels that were still on their way
+        events = [model.observe_one(row) | {"event number": 0} for model in (merged, alone)]
+        assert events[0] == events[1]
 
 
 def test_no_node_holds_two_copies_of_a_shard_and_no_two_daemons_share_anything():

@@ -1,5 +1,7 @@
 """`sdstream review`: the waiting events that are most worth a person's time."""
 
+from typing import Literal
+
 import click
 
 from sdstream_cli.connection import Connection, connection_options
@@ -19,7 +21,7 @@ REASONS_SHOWN = 3
 )
 @connection_options
 @json_option
-def command(top: int, by: str, connection: Connection, as_json: bool) -> None:
+def command(top: int, by: Literal["risk", "doubt"], connection: Connection, as_json: bool) -> None:
     """List the events without a label that are most worth looking at.
 
     `sdstream lookup` shows one in full, and `sdstream label` takes the verdicts.

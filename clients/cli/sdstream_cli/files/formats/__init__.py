@@ -42,7 +42,7 @@ def open_format(storage: Storage, options: FileOptions, features: Iterable[str])
     statements = (line.strip() for _, line in filled_lines(storage))
     if next((s for s in statements if s[0] != "%"), "").lower().startswith("@relation"):
         return Arff(storage)
-    bare = [text for line in head if (text := line.partition("#")[0].strip())]
+    bare = [data for line in head if (data := line.partition("#")[0].strip())]
     if all(map(LIBSVM_LINE.fullmatch, bare)) and any(":" in line for line in bare):
         return Libsvm(storage, options.target or "label", known)
     return Separated(storage, head, options, known)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -168,10 +169,10 @@ class Separated(Format):
 
 def _reader(
     source: Iterable[str], separator: str, quotes_are_text: bool, strict: bool = False
-) -> "csv._reader.Reader":
+) -> Any:
     if separator == SPACES:
         source = (line.strip().replace("\t", " ") + "\n" for line in source)
-    quoting = csv.QUOTE_NONE if quotes_are_text else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if quotes_are_text else csv.QUOTE_MINIMAL
     return csv.reader(
         source, delimiter=separator, skipinitialspace=True, strict=strict, quoting=quoting
     )
