@@ -85,15 +85,15 @@ def report(folder, options):
     rates = {name: [] for name in [*jobs, "`Client.learn_many`, in rows"]}
     with Daemon(folder) as daemon, bare_server(folder) as bare, Plain(bare) as peer:
         peer("hello")
+        sdstream.warm_up("sd")
         for number in range(ROUNDS):
             with Plain(daemon.endpoint, model=f"single-{number}") as call:
                 call("learn_many", X=rows[:10_000], y=labels[:10_000])
                 for name, job in jobs.items():
                     rates[name].append((rate(call, *job), rate(peer, *job)))
             with Client(daemon.endpoint, f"batch-{number}") as client:
-                # Both predict each row first, as the daemon does for its scores.
                 twin = sdstream.create("sd", seed=1)
-                seconds = timed(client.learn_many, X, y), timed(twin.predict_then_learn_many, X, y)
+                seconds = timed(client.learn_many, X, y), timed(twin.learn_many, X, y)
                 rates["`Client.learn_many`, in rows"].append(len(X) / np.array(seconds))
     medians = {name: np.median(pairs, axis=0) for name, pairs in rates.items()}
     return markdown_table(

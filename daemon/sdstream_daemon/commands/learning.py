@@ -128,7 +128,7 @@ async def _prepare_batch(
 async def _sequence(model: Model, examples: Examples, asker: Asker | None = None) -> Change:
     """Refuse what the learner would refuse. The change logs the rows, and gives their position."""
     estimator, taught = model.estimator, []
-    await model.check_columns(examples.batch)
+    await model.check_columns(examples.batch, to_learn=True)
     if isinstance(examples.batch, list):  # as the log will give them back
         examples = replace(examples, batch=list(examples.batch))
     if not set(model.record.classes).issuperset(examples.labels.values):

@@ -72,6 +72,7 @@ class Model:
         self._access = asyncio.Lock()  # held for each call of the estimator
         self._learning, self._answering = Pace(), Pace()
         self._shape: object = None
+        self._taught_columns: object = None
         self._asked = self._overran = -math.inf
 
     def adopt(self, other: "Model") -> None:
@@ -83,6 +84,7 @@ class Model:
         self.unsaved_rows, self.unsaved_bytes = other.unsaved_rows, other.unsaved_bytes
         self.unsaved_since, self.saved = other.unsaved_since, other.saved
         self.damage, self.retry_at, self.failed, self.spoiled = None, math.inf, False, None
+        self._taught_columns = None
         self._learning, self._answering = Pace(), Pace()
 
     def mark_saved(self) -> None:
@@ -149,10 +151,18 @@ class Model:
                 return self._answering.measure(n_rows, work, *args)
             return await in_thread(self._answering.measure, n_rows, work, *args)
 
-    async def check_columns(self, batch: Batch) -> None:
+    async def check_columns(self, batch: Batch, to_learn: bool = False) -> None:
         """Refuse a frame or an array whose columns are not the model's."""
-        if batch.declared if isinstance(batch, Table) else isinstance(batch, DeclaredRows):
+        if not isinstance(batch, DeclaredRows) and not (
+            isinstance(batch, Table) and batch.declared
+        ):
+            return
+        # The parts of a long batch are committed while earlier ones are learned, so they must not
+        # wait for the estimator.
+        if batch.names != self._taught_columns:
             await self.call(self.estimator.check_columns, batch)
+            if to_learn and len(batch):
+                self._taught_columns = batch.names
 
     async def answer(self, batch: Batch, votes: bool = False, reasons: bool = False) -> Answered:
         """The answers that one state of the model gives."""
