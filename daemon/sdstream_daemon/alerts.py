@@ -63,7 +63,7 @@ class Watcher:
     async def recall(self) -> None:
         """The alerts that were on go on, until new rows say otherwise."""
         if packed := await self._registry.store.run(partial(get_meta, name=META_NAME)):
-            self._saved, saved = packed, dict(codec.decode(packed, lists=True))  # type: ignore[arg-type]
+            self._saved, saved = packed, dict(codec.decode(packed, lists=True))
             for model in self._registry.models.values():
                 model.monitor.alerts = [
                     Alert(kind, None if feature is None else saved_name(feature), since, message)

@@ -206,8 +206,11 @@ def _described(which: Distance, distance: float, usual: Summary, now: Summary) -
     )
     moves = new_deciles - old_deciles
     if np.abs(new_deciles / scale - old_deciles).sum() <= np.abs(moves - np.median(moves)).sum():
-        size = f"{float(f'{scale:.2g}'):,g}" if scale >= 1 else f"1/{float(f'{1 / scale:.2g}'):,g}"
-        if size not in ("1", "1/1"):
+        factor = max(scale, 1 / scale)
+        power = 10.0 ** round(math.log10(factor))
+        factor = power if power > 1 and abs(factor / power - 1) < 0.15 else float(f"{factor:.2g}")
+        if factor > 1:
+            size = f"{factor:,g}" if scale > 1 else f"1/{factor:,g}"
             return "rescaled", f"is about {size} times its usual size; has its unit changed?"
     side = "higher" if moves.sum() > 0 else "lower"
     moved = _kolmogorov(usual.numbers, now.numbers)[0]

@@ -89,7 +89,9 @@ class Monitor:
                 profile = self._first_served if self._first_served.n_blocks else self._learned
                 found = profile.faults(self._served, model, {name for _, name in earlier})
                 faults = list(itertools.islice(found, MOST_ALERTS))
-            flagged = self._shares.check(self.scores, messages.get("flagged"), bool(faults))
+            flagged = self._shares.check(
+                self.scores, model.rows_learned, messages.get("flagged"), bool(faults)
+            )
             quality = fallen_quality(self.scores, "quality" in messages)
             for kind, message in ("flagged", flagged), ("stalled", stalled), ("quality", quality):
                 faults += [(kind, None, message)] if message else []

@@ -55,7 +55,7 @@ class Answered(NamedTuple):
     times: Floats
 
     def take(self, rows: Any) -> "Answered":
-        return self._make(column[rows] for column in self)
+        return Answered(self.proba[rows], self.truth[rows], self.replaced[rows], self.times[rows])
 
 
 class Scoreboard:

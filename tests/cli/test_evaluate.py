@@ -90,6 +90,17 @@ def test_flipping_labels_that_have_not_arrived_changes_no_answer(run, orders):
     assert written()[first_to_know] != written("flipped.csv")[first_to_know]
 
 
+@pytest.mark.parametrize("row", [0, 99, 100])
+def test_an_absurd_time_brings_no_label_early(run, orders, monkeypatch, row):
+    monkeypatch.setattr(base, "CHUNK_ROWS", 100)
+    frame = pd.read_csv("orders.csv")[:400]
+    frame.loc[row, "time"] = "2034-01-01 00:00:00"
+    frame.to_csv("orders.csv", index=False)
+    report = json.loads(run(f"{EVALUATE} --time time --ignore time --delay 3d --json").stdout)
+    assert report["unanswered"] == 3 * 72
+    assert report["accuracy"] > report["majority_accuracy"]
+
+
 def test_the_output_follows_the_file_and_has_its_unlabelled_rows(run, orders):
     frame = pd.read_csv("orders.csv")[::3]
     frame.loc[::7, "y"] = None

@@ -87,21 +87,16 @@ def command(
     used = dict.fromkeys(spec.split(":")[0] for spec in specs)
 
     with open_file(file, options, meanwhile=lambda: warm_up(*used)) as data:
-        from sdstream_cli.evaluation.trial import Trial  # numba has loaded while the file was read
+        from sdstream_cli.evaluation.trial import Trial, run  # after numba, which loads meanwhile
 
         plan = _fitted(plan, data, against)
         timeline, chosen = Timeline(plan), {"seed": options.seed, **settings}
         trials = [Trial(spec, _create(spec, data.settings(), chosen), plan) for spec in specs]
         with (
             _writing(output, data, options.id, plan.classes) as write,
-            screens.progress("Evaluating", data.rows * len(trials)) as advance,
+            screens.progress("Evaluating", data.rows) as advance,
         ):
-            for arrival in map(timeline.place, data.chunks()):
-                for trial in trials:
-                    trial.score(arrival, proba := trial.answer(arrival))
-                    if trial is trials[0]:
-                        write(arrival.chunk, proba)
-                    advance(len(proba))
+            run(trials, timeline.arrivals(data.chunks()), write, advance)
     reports = [trial.report() for trial in trials]
     about = {
         "features": len(data.features),

@@ -125,7 +125,7 @@ def _budget(axes: Axes, reports: list[Report]) -> None:
         name, dates = printable(line.get("entity", "rows")), _dates(line["periods"])
         for key, style in ("precision", "-"), ("recall", ":"):
             shares = _series(line["periods"], key)
-            axes.plot(dates, *shares, f"C{number}{style}", label=f"by {name}: {key}")
+            axes.plot(dates, *shares, f"C{number}{style}", label=f"{name}: {key}")
     axes.set(title=f"The riskiest {budget['most']:,} in {span(budget['seconds'])}", ylim=(0, 1.02))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     _date_axis(axes)
@@ -152,8 +152,11 @@ def _percent_axes(axes: Axes) -> None:
 
 
 def _date_axis(axes: Axes) -> None:
-    axes.xaxis.set_major_locator(locator := AutoDateLocator(minticks=2, maxticks=7))  # type: ignore[no-untyped-call]
-    axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
+    axes.xaxis.set_major_locator(locator := AutoDateLocator(minticks=2, maxticks=6))  # type: ignore[no-untyped-call]
+    formats = ["%Y", "%b %Y", "%d %b", "%d %b %H:%M", "%H:%M", "%H:%M:%S"]  # by the ticks' step
+    axes.xaxis.set_major_formatter(
+        ConciseDateFormatter(locator, formats=formats, zero_formats=formats, show_offset=False)  # type: ignore[no-untyped-call]
+    )
 
 
 def _dates(periods: list[Report]) -> Any:

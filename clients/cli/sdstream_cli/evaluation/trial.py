@@ -1,6 +1,8 @@
 """One model's backtest: it answers each event on arrival, and learns it when its label is due."""
 
 import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from sdstream.scoring.figures import Counts, Figures, ratio
 from sdstream.scoring.scores import Scoreboard
 from sdstream.scoring.windows import DAY, FIRST_MONDAY
 from sdstream_cli.evaluation.plan import Arrival, Budget, Plan
+from sdstream_cli.files.chunks import Chunk
 
 if TYPE_CHECKING:
     from sdstream.estimator.base import Estimator
@@ -123,6 +126,29 @@ class Trial:
         rival = np.column_stack([1 - theirs, theirs])
         figures = decisions.compared(proba[both], rival[both], is_positive[both])
         return {"column": name, "share": ratio(both.sum(), len(both)), **figures}
+
+
+def run(
+    trials: list[Trial],
+    arrivals: Iterable[Arrival],
+    write: Callable[[Chunk, Floats], None],
+    advance: Callable[[int], None],
+) -> None:
+    """Each chunk is scored and written while the models take the next."""
+
+    def record(arrival: Arrival, answers: list[Floats]) -> None:
+        for trial, proba in zip(trials, answers, strict=True):
+            trial.score(arrival, proba)
+        write(arrival.chunk, answers[0])
+        advance(len(arrival.chunk))
+
+    with ThreadPoolExecutor(1) as recorder:
+        recorded = recorder.submit(lambda: None)
+        for arrival in arrivals:
+            answers = [trial.answer(arrival) for trial in trials]
+            recorded.result()
+            recorded = recorder.submit(record, arrival, answers)
+        recorded.result()
 
 
 def _probabilities(column: Any, name: str) -> Any:
