@@ -1,8 +1,10 @@
 """A real daemon in a process of its own, and a client written from docs/protocol.md alone."""
 
 import itertools
+import multiprocessing
 import os
 import re
+import runpy
 import signal
 import sqlite3
 import subprocess
@@ -55,15 +57,16 @@ class Daemon:
         return self.process.pid
 
     def launch(self):
-        command = [*self.prefix, sys.executable, "-m", "sdstream_cli", "serve"]
-        command += ["--state-dir", str(self.state_dir)]
-        command += ["--bind", self.endpoint] if self._binds else []
+        arguments = ["serve", "--state-dir", str(self.state_dir)]
+        arguments += ["--bind", self.endpoint] if self._binds else []
         self._seen = len(self.log())
-        with self._log.open("ab") as log:
-            self.process = subprocess.Popen(
-                command + self.flags, env=self.env, stdout=log, stderr=log, **self.popen
-            )
+        self.process = self._spawn(arguments + self.flags)
         return self
+
+    def _spawn(self, arguments):
+        command = [*self.prefix, sys.executable, "-m", "sdstream_cli", *arguments]
+        with self._log.open("ab") as log:
+            return subprocess.Popen(command, env=self.env, stdout=log, stderr=log, **self.popen)
 
     def wait_until_ready(self):
         deadline = time.monotonic() + START_SECONDS
@@ -98,6 +101,48 @@ class Daemon:
 
     def log(self):
         return self._log.read_text() if self._log.exists() else ""
+
+
+class ForkedDaemon(Daemon):
+    """Starts in a fraction of a second, as a fork of a process that has loaded the kernels."""
+
+    prepare = None  # called in the new process, before it serves
+
+    def _spawn(self, arguments):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["tests.daemon.preloaded"])
+        args = self._log, self.env, self.prepare, arguments
+        return Fork(context.Process(target=_serve, args=args, daemon=True))
+
+
+def _serve(log, env, prepare, arguments):
+    with log.open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    os.environ.clear()
+    os.environ.update(env)
+    if prepare:
+        prepare()
+    sys.argv[1:] = arguments
+    runpy.run_module("sdstream_cli", run_name="__main__")
+
+
+class Fork:
+    """The parts of `Popen` that the tests use."""
+
+    def __init__(self, process):
+        process.start()
+        self._process, self.pid, self.kill = process, process.pid, process.kill
+
+    def poll(self):
+        return self._process.exitcode
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        return self.poll()
 
 
 class Refused(Exception):

@@ -6,12 +6,11 @@ import textwrap
 import time
 from pathlib import Path
 
-from benchmarks.daemon import crashes, crowd, fuzz, growth, isolation, labels, malformed, writes
+from benchmarks.daemon import crashes, crowd, fuzz, growth, isolation, malformed, writes
 from benchmarks.pages import rewrite
 
 USUAL = {
     "writes": writes.report,
-    "labels": labels.report,
     "crowd": crowd.report,
     "rows": growth.report_rows,
     "waiting": growth.report_waiting,
@@ -28,13 +27,10 @@ LONG = {
 def main():
     trials = USUAL | LONG
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, help="a folder with gmsc.csv.gz, for `labels`")
     parser.add_argument("--only", nargs="+", choices=trials, help="run these trials")
     parser.add_argument("--long", action="store_true", help=f"also run {', '.join(LONG)}")
     options = parser.parse_args()
     names = options.only or (trials if options.long else USUAL)
-    if "labels" in names and not options.data:
-        parser.error("the trial `labels` needs --data")
     for name in names:
         began = time.monotonic()
         with tempfile.TemporaryDirectory() as folder:

@@ -4,8 +4,6 @@ import time
 
 import numpy as np
 
-from tests.daemon.measures import MB, memory, stream  # noqa: F401
-
 
 def timed(call, *args, **kwargs):
     began = time.perf_counter()

@@ -17,7 +17,7 @@ from sdstream.protocol.policy import DAY
 from sdstream_client import Client
 from sdstream_daemon.storage.snapshots import Snapshot, outdated
 from tests.daemon.measures import stream
-from tests.daemons import START_SECONDS, Daemon, Plain, eventually
+from tests.daemons import START_SECONDS, Daemon, ForkedDaemon, Plain, eventually
 
 X, Y = stream(3000)
 ROW = dict(enumerate(X[0].tolist()))
@@ -40,7 +40,7 @@ def flip_a_bit(path):
 
 
 def test_replies_scores_waiting_rows_and_a_pause_all_survive_a_kill(tmp_path):
-    with Daemon(tmp_path) as daemon:
+    with ForkedDaemon(tmp_path) as daemon:
         with Plain(daemon.endpoint) as call:
             call("learn_many", X=[{"a": 1}, {"a": 2}], y=[0, 1])
             call("snapshot")
@@ -70,7 +70,7 @@ def test_replies_scores_waiting_rows_and_a_pause_all_survive_a_kill(tmp_path):
 
 
 def test_a_damaged_snapshot_costs_nothing_and_two_cost_only_their_model(tmp_path):
-    with Daemon(tmp_path) as daemon, Client(daemon.endpoint) as client:
+    with ForkedDaemon(tmp_path) as daemon, Client(daemon.endpoint) as client:
         for start in (0, 500, 1000):
             client.learn_many(X[start : start + 500], Y[start : start + 500])
             client.snapshot()
@@ -100,7 +100,7 @@ def test_a_damaged_snapshot_costs_nothing_and_two_cost_only_their_model(tmp_path
 
 
 def test_a_backup_taken_while_serving_restores_models_and_waiting_rows(tmp_path):
-    with Daemon(tmp_path / "a") as daemon, Client(daemon.endpoint) as client:
+    with ForkedDaemon(tmp_path / "a") as daemon, Client(daemon.endpoint) as client:
         client.learn_many(X[:1000], Y[:1000])
         client.snapshot()
         client.learn_many(X[1000:2000], Y[1000:2000])
@@ -109,7 +109,7 @@ def test_a_backup_taken_while_serving_restores_models_and_waiting_rows(tmp_path)
         client.learn_many(X, Y)
     with tarfile.open(tmp_path / "backup.tar") as archive:
         archive.extractall(tmp_path / "b" / "state", filter="data")
-    with Daemon(tmp_path / "b") as daemon, Client(daemon.endpoint) as client:
+    with ForkedDaemon(tmp_path / "b") as daemon, Client(daemon.endpoint) as client:
         client.label("waiting", Y[2000])
         assert equals_twin(client, 2001)
 
@@ -151,7 +151,7 @@ def test_a_full_disk_refuses_writes_by_name_and_recovers(tmp_path):
 
 
 def test_failing_writes_to_disk_are_refused_and_leave_no_trace(tmp_path):
-    with Daemon(tmp_path) as daemon:
+    with ForkedDaemon(tmp_path) as daemon:
 
         def limit(size):
             psutil.Process(daemon.pid).rlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
@@ -164,7 +164,10 @@ def test_failing_writes_to_disk_are_refused_and_leave_no_trace(tmp_path):
 
 
 def test_the_log_and_the_snapshots_stay_bounded(tmp_path):
-    with Daemon(tmp_path, "--snapshot-rows", 1000) as daemon, Client(daemon.endpoint) as client:
+    with (
+        ForkedDaemon(tmp_path, "--snapshot-rows", 1000) as daemon,
+        Client(daemon.endpoint) as client,
+    ):
         for n_rows in range(1000, 9000, 1000):
             client.learn_many(X[:1000], Y[:1000])
             eventually(lambda n=n_rows: n in [s["rows_learned"] for s in client.snapshots()])
@@ -179,7 +182,7 @@ def test_a_damaged_log_is_noticed_and_a_newer_state_is_left_alone(tmp_path):
         with closing(sqlite3.connect(daemon.state_dir / "state.db")) as db, db:
             db.execute(statement)
 
-    with Daemon(tmp_path) as daemon, Client(daemon.endpoint) as client:
+    with ForkedDaemon(tmp_path) as daemon, Client(daemon.endpoint) as client:
         client.learn_one(ROW, 1)
         daemon.kill()
         change("UPDATE log SET checksum = checksum + 1")
@@ -195,7 +198,7 @@ def test_a_damaged_log_is_noticed_and_a_newer_state_is_left_alone(tmp_path):
 
 
 def test_an_emptied_database_does_not_cost_the_snapshots(tmp_path):
-    with Daemon(tmp_path) as daemon, Client(daemon.endpoint) as client:
+    with ForkedDaemon(tmp_path) as daemon, Client(daemon.endpoint) as client:
         client.learn_one(ROW, 1)
         assert daemon.stop() == 0
         (daemon.state_dir / "state.db").write_bytes(b"")
@@ -205,7 +208,7 @@ def test_an_emptied_database_does_not_cost_the_snapshots(tmp_path):
 
 
 def test_every_kind_of_model_comes_back_from_a_snapshot_and_the_log(tmp_path):
-    with Daemon(tmp_path, "--all-kinds") as daemon, Client(daemon.endpoint) as client:
+    with ForkedDaemon(tmp_path, "--all-kinds") as daemon, Client(daemon.endpoint) as client:
         for kind in sdstream.KINDS:
             model = client.for_model(kind)
             model.create_model(kind)

@@ -9,7 +9,7 @@ import sdstream
 from sdstream.protocol import errors
 from sdstream_client import Client
 from tests.daemon.traps import Trapped
-from tests.daemons import START_SECONDS, Daemon, Plain, eventually
+from tests.daemons import START_SECONDS, ForkedDaemon, Plain, eventually
 
 KEPT = "stays@example.org"
 
@@ -67,7 +67,7 @@ def test_nothing_is_left_on_the_writer_or_its_replica_and_the_rest_is_whole(
     daemon, client, tmp_path
 ):
     address = "erase.me@example.org"
-    with Daemon(tmp_path, "--follow", daemon.endpoint, "--follow-every", 0.05) as replica:
+    with ForkedDaemon(tmp_path, "--follow", daemon.endpoint, "--follow-every", 0.05) as replica:
         fill(client, address, size="small", entities=["email"])
         eventually(lambda: files_with(replica, address))
         assert len(files_with(daemon, address)) >= 3

@@ -9,7 +9,7 @@ import pytest
 import sdstream
 from sdstream.protocol import errors
 from sdstream_client import Client
-from tests.daemons import START_SECONDS, Daemon, eventually
+from tests.daemons import START_SECONDS, Daemon, ForkedDaemon, eventually
 
 SETTINGS = {"size": "small", "entities": ["card", "shop"], "time": "at", "label_delay": "1h"}
 rng = np.random.default_rng(4)
@@ -24,8 +24,9 @@ PROBES = ROWS[1400:]
 @pytest.fixture(scope="module")
 def daemons(tmp_path_factory):
     folder = tmp_path_factory.mktemp("history")
-    with Daemon(folder / "writer") as writer:
+    with ForkedDaemon(folder / "writer") as writer:
         flags = "--follow", writer.endpoint, "--follow-every", 0.05
+        # Not a fork, so that it hashes strings in another way than its writer.
         with Daemon(folder / "replica", *flags) as replica:
             yield writer, replica
             assert "internal error" not in writer.log() + replica.log()

@@ -26,7 +26,7 @@ SLOW = {
 
 @pytest.fixture(scope="module")
 def daemon(tmp_path_factory):
-    targets = [f"{SD}.{name}" for name in [*SLOW, "_learn"]]
+    targets = [f"{SD}.{name}" for name in [*SLOW, "_learn_examples"]]
     targets += ["sdstream.persistence.modelfile:save", "sdstream:load"]
     with Trapped(tmp_path_factory.mktemp("isolation"), targets=targets) as daemon:
         yield daemon
@@ -77,18 +77,18 @@ def test_a_model_that_runs_out_of_memory_once_is_rebuilt_and_the_write_gets_its_
 ):
     client.snapshot()
     client.learn_many(X[200:300], Y[200:300])
-    daemon.set("_learn", "fail once")
+    daemon.set("_learn_examples", "fail once")
     answers = client.predict_then_learn_many(X[300:], Y[300:])
-    daemon.wait_for("_learn")
+    daemon.wait_for("_learn_examples")
     assert list(answers) == list(sdstream.create("sd", seed=1).predict_then_learn_many(X, Y))[300:]
     assert equals_twin(client, 600)
     assert (client.stats()["damaged"], client.stats()["rows_scored"]) == (False, 600)
 
 
 def test_a_model_that_goes_on_failing_says_so_and_has_lost_nothing(daemon, client):
-    daemon.set("_learn", "fail")
+    daemon.set("_learn_examples", "fail")
     client.learn_many(X[200:], Y[200:])  # stored, so not an error
-    daemon.clear("_learn")
+    daemon.clear("_learn_examples")
     assert client.stats()["damaged"]
     with pytest.raises(errors.BadModelFileError, match=r"damaged.*MemoryError"):
         client.learn_one(ROW, 1)

@@ -12,7 +12,7 @@ import sdstream
 from sdstream_client import Client
 from tests.daemon.measures import stream
 from tests.daemon.traps import Trapped
-from tests.daemons import START_SECONDS, Daemon, eventually
+from tests.daemons import START_SECONDS, ForkedDaemon, eventually
 
 X, Y = stream(3000)
 BYTES_PER_SECOND = 1.25e6  # 10 Mbit/s
@@ -59,7 +59,7 @@ def nodes(tmp_path_factory):
     folder, targets = tmp_path_factory.mktemp("replicas"), ["sdstream.persistence.modelfile:dump"]
     with Trapped(folder / "writer", targets=targets, bind="tcp://127.0.0.1:*") as writer:
         link = SlowLink(int(writer.endpoint.rpartition(":")[2]))
-        replica = Daemon(folder / "replica", "--follow", link.endpoint, "--follow-every", 0.1)
+        replica = ForkedDaemon(folder / "replica", "--follow", link.endpoint, "--follow-every", 0.1)
         with (
             replica,
             Client(writer.endpoint, timeout=START_SECONDS) as client,

@@ -2,27 +2,26 @@
 
 import os
 import pkgutil
-import runpy
 import signal
-import sys
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
-from tests.daemons import Daemon, eventually
+from tests.daemons import ForkedDaemon, eventually
 
 MOST_SECONDS = 120
 PRIVATE = "private-value"  # an error may quote a row, and the log must not
 
 
-class Trapped(Daemon):
+class Trapped(ForkedDaemon):
     """`targets` names each function as `module:Class.method` or `module:function`."""
 
     def __init__(self, folder, *flags, targets, **more):
         self.traps = Path(folder) / "traps"
         self.traps.mkdir(parents=True)
-        prefix = [sys.executable, "-m", __name__, str(self.traps), ",".join(targets)]
-        super().__init__(folder, *flags, prefix=prefix, cwd=Path(__file__).parents[2], **more)
+        self.prepare = partial(lay_all, self.traps, targets)
+        super().__init__(folder, *flags, **more)
 
     def set(self, name, action, skip=0):
         """After `skip` calls, do `action`: "fail once", "fail", "wait" or "kill"."""
@@ -43,6 +42,11 @@ class Trapped(Daemon):
             yield
         finally:
             self.clear(name)
+
+
+def lay_all(folder, targets):
+    for target in targets:
+        lay(folder, target)
 
 
 def lay(folder, target):
@@ -73,10 +77,3 @@ def spring(trap, action):
     deadline = time.monotonic() + MOST_SECONDS
     while trap.exists() and time.monotonic() < deadline:
         time.sleep(0.005)
-
-
-if __name__ == "__main__":
-    _, folder, targets, _, _, module, *sys.argv[1:] = sys.argv
-    for target in targets.split(","):
-        lay(Path(folder), target)
-    runpy.run_module(module, run_name="__main__")

@@ -64,7 +64,9 @@ class EventScan:
         self.n_erased, self.is_done = 0, False
 
     def step(self, tx: Transaction) -> None:
-        n_erased, cursor, is_done = upkeep.erase_some(tx, self._erasure.rows, self._cursor)
+        n_erased, cursor, is_done = upkeep.erase_some(
+            tx, self._erasure.rows, self._cursor, self._erasure.tags
+        )
 
         def note() -> None:
             self.n_erased, self._cursor, self.is_done = self.n_erased + n_erased, cursor, is_done

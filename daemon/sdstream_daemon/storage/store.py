@@ -5,8 +5,9 @@ import queue
 import sqlite3
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
@@ -19,6 +20,7 @@ Job: TypeAlias = tuple[Callable[[Db], Any], asyncio.Future[Any]]
 
 FILE_NAME = "state.db"
 OLDEST_SQLITE = 3, 24
+MAX_VARIABLES = 999  # in one statement, in older releases of SQLite
 MAX_GROUP = 256
 COMPLAIN_EVERY = 60.0
 
@@ -173,6 +175,38 @@ def scalar(db: Db, query: str, *values: object) -> Any:
     """The first column of the first row, or None if there is no row."""
     row = db.execute(query, values).fetchone()
     return row and row[0]
+
+
+def insert(db: Db, statement: str, rows: Sequence[Sequence[Any]]) -> int:
+    """Run `statement VALUES …` for many rows. Returns how many rows it changed.
+
+    `executemany` would give up the GIL for each row, and then have to wait for it.
+    """
+    if not rows:
+        return 0
+    marks = f"({','.join('?' * len(rows[0]))})"
+    return sum(
+        db.execute(f"{statement} VALUES {','.join([marks] * len(part))}", [*chain(*part)]).rowcount
+        for part in _parts(rows, MAX_VARIABLES // len(rows[0]))
+    )
+
+
+def select(db: Db, query: str, wanted: Sequence[Any], *values: Any) -> list[Any]:
+    """The rows of `query IN (wanted)`."""
+    return [
+        row
+        for part in _parts(wanted, MAX_VARIABLES - len(values))
+        for row in db.execute(f"{query} IN ({','.join('?' * len(part))})", (*values, *part))
+    ]
+
+
+def _parts(items: Sequence[Any], most: int) -> Iterator[Sequence[Any]]:
+    """Parts whose lengths are powers of 2, so that few statements are compiled and all are kept."""
+    start = 0
+    while start < len(items):
+        size = 1 << (min(most, len(items) - start).bit_length() - 1)
+        yield items[start : start + size]
+        start += size
 
 
 def get_meta(db: Db, name: str) -> Any:
