@@ -178,8 +178,8 @@ class Columns:
         sources = self._sources_of(table.names)
         cells = table.numbers.take(sources, axis=1)
         cells[:, sources < 0] = np.nan
-        for slot in self._categorical_slots:
-            cells[:, slot] = self._code_cells(cells[:, slot], remember)
+        for coded in self._categorical_slots:
+            cells[:, coded] = self._code_cells(cells[:, coded], remember)
         for j, column in table.texts.items():
             if (slot := self.slots.get(table.names[j])) is not None:
                 as_cells = self._text_cells(table.names[j], column, remember)

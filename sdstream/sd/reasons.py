@@ -23,6 +23,7 @@ from sdstream.sd.votes.rectangles import COUNT_FLOOR, Rectangles
 from sdstream.sd.votes.sparse import Sparse
 
 MOST_FACTS = 5  # features named in the summary, and behind the nearby rows
+DIGITS = 7  # to which their values are rounded
 
 
 class Explainer:
@@ -165,18 +166,20 @@ class Explainer:
         """A condition that this row's value in a column meets."""
         if isinstance(value := self._row.get(f), str) and f not in self._facts:
             return f"{self._wording.name(f)} in {{{excerpt(value)}}}"
-        return self._fact(f)
+        return self._fact(f, is_exact=True)
 
-    def _fact(self, f: int) -> str:
+    def _fact(self, f: int, is_exact: bool = False) -> str:
         """What the row holds in a column."""
         name, value = self._wording.name(f), self._row.get(f, self._model.reading.cells[0, f])
         if f in self._facts:
             return self._facts[f]
         if isinstance(value, str):
             return f"{name} = {excerpt(value)}"
-        return (
-            f"{name} = {self._wording.value(f, value)}" if value == value else f"{name} is missing"
-        )
+        if value != value:
+            return f"{name} is missing"
+        if not is_exact and abs(value) < 10**DIGITS:
+            value = float(f"{value:.{DIGITS}g}")
+        return f"{name} = {self._wording.value(f, value)}"
 
 
 @kernel
