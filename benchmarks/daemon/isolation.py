@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 
+import sdstream
 from benchmarks.pages import markdown_table
 from sdstream_client import Client
 from tests.daemon.measures import stream
@@ -33,6 +34,7 @@ def jobs(daemon, client, n_rows):
     X, y = stream(n_rows)
     classes, columns = np.arange(3000) % 1000, stream(100, n_features=10_000)
     yield "Nothing", lambda: time.sleep(2)
+    yield "Create one of a new kind", lambda: client.for_model("near").create_model("knn")
     yield "Learn 1,000 classes", lambda: many.learn_many(X[:3000], classes)
     yield "Their `strongest_rules`", many.strongest_rules
     yield "Learn 10,000 features", lambda: wide.learn_many(*columns)
@@ -53,9 +55,12 @@ def jobs(daemon, client, n_rows):
 
     yield "Drop their model", drop
 
-    cards.create_model(settings={"size": "small", "entities": ["card"]})
+    model = sdstream.create("sd", size="small", entities=["card"])
     rows = [{"card": f"card-{n}", "amount": amount} for n, amount in enumerate(X[:, 0].tolist())]
-    yield f"Learn {n_rows:,} entities", lambda: cards.learn_many(rows, y)
+    model.learn_many(rows[:1000], y[:1000])
+    model.observe_many(rows[1000:])
+    data = model.to_bytes()
+    yield f"Import {n_rows:,} entities", lambda: cards.import_model(data)
     yield "Take their snapshot", cards.snapshot
     yield "Export them", cards.export_model
 

@@ -4,7 +4,9 @@ import resource
 import sqlite3
 import subprocess
 import tarfile
+import time
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -230,3 +232,20 @@ def test_the_snapshot_from_before_a_long_quiet_time_is_kept():
     days = [0, 30, 30.1, 30.2]
     listed = [Snapshot(n, n, day * DAY, 0, 0, False, "") for n, day in enumerate(days)]
     assert outdated(listed, base=2, oldest=23 * DAY) == [listed[1]]
+
+
+def test_a_clock_that_leaps_a_year_ahead_expires_no_snapshot(tmp_path):
+    daemon = ForkedDaemon(tmp_path)
+    daemon.prepare = partial(leap_while, tmp_path / "leap")
+    with daemon, Client(daemon.endpoint) as client:
+        client.learn_one(ROW, 1)
+        kept = [client.snapshot() for _ in range(2)]
+        (tmp_path / "leap").touch()
+        kept += [client.snapshot() for _ in range(3)]
+        assert [snapshot["snapshot"] for snapshot in client.snapshots()] == kept
+        assert client.snapshots()[-1]["time"] > time.time() + 300 * DAY
+
+
+def leap_while(path):
+    real = time.time
+    time.time = lambda: real() + 365 * DAY * path.exists()

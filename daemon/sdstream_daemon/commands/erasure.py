@@ -49,9 +49,8 @@ async def erase(registry: Registry, request: ops.Erase) -> Message:
     await alerts.save(registry)
     registry.transfers.end_those_of(model.name)
     await registry.store.run(partial(_forget_replies, request))
-    async with registry.snapshots.copying:  # a backup in progress keeps old files and old pages
+    async with registry.snapshots.alone():  # a backup in progress keeps old files and old pages
         await in_thread(registry.store.scrub)
-    await registry.snapshots.remove()
     # The receipt comes last: a resend is answered from it without doing anything.
     result = {"events": events.n_erased, "log_rows": n_logged, "snapshots": n_snapshots}
     await registry.store.run(lambda db: receipts.add(db, [(request, result)]))

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from sdstream.errors import InputError
 from sdstream.estimator.base import Estimator
 from sdstream.explain.explanation import heaviest
 from sdstream.history.settings import read_times
-from sdstream.inputs.batches import Coded
+from sdstream.inputs.batches import Coded, Floats
 from sdstream.inputs.examples import Examples
-from sdstream.inputs.rows import Label, check_classes
+from sdstream.inputs.rows import Label, Name, check_classes
 from sdstream.protocol import codec, errors
 from sdstream.protocol import operations as ops
 from sdstream.protocol.codec import Message
@@ -127,7 +128,7 @@ async def _prepare_batch(
 
 async def _sequence(model: Model, examples: Examples, asker: Asker | None = None) -> Change:
     """Refuse what the learner would refuse. The change logs the rows, and gives their position."""
-    estimator, taught = model.estimator, []
+    taught = []
     await model.check_columns(examples.batch, to_learn=True)
     if isinstance(examples.batch, list):  # as the log will give them back
         examples = replace(examples, batch=list(examples.batch))
@@ -136,10 +137,7 @@ async def _sequence(model: Model, examples: Examples, asker: Asker | None = None
         # The label of a row of weight 0 is checked like any other, but becomes no class.
         weights = examples.weights
         taught = _used(examples.labels if weights is None else examples.labels[weights > 0])
-    times = np.full(len(examples), time.time())
-    if (column := estimator.time) is not None:
-        times = read_times(examples.batch, column)
-    score_at = times if model.policy.score or asker else None
+    score_at = _times(examples, model.estimator.time) if model.policy.score or asker else None
     entry = Learn(await model.backfill(examples), None, score_at, asker)
 
     def append(tx: Transaction) -> int:
@@ -147,6 +145,16 @@ async def _sequence(model: Model, examples: Examples, asker: Asker | None = None
         return tx.append(entry)
 
     return append
+
+
+def _times(examples: Examples, column: Name | None) -> Floats:
+    """When the rows happened, for the scores by day. Only a history insists on knowing that."""
+    if column is None:
+        return np.full(len(examples), time.time())
+    try:
+        return read_times(examples.batch, column)
+    except InputError:
+        return np.full(len(examples), np.nan)
 
 
 def _used(labels: Coded[Label]) -> list[Label]:

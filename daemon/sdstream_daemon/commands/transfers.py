@@ -164,8 +164,5 @@ async def backup(registry: Registry, request: ops.Backup) -> Message:
         finally:
             copy.unlink(missing_ok=True)
 
-    try:
-        async with shelf.copying:
-            return {"size": await _prepare(registry, request, None, archive)}
-    finally:
-        await shelf.remove()
+    async with shelf.alone():
+        return {"size": await _prepare(registry, request, None, archive)}

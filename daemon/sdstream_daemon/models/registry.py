@@ -96,7 +96,7 @@ class Registry:
             estimator = sdstream.create(kind, **settings)
         except (TypeError, ValueError, OverflowError) as error:
             raise InputError(f"the model cannot be made: {error}") from None
-        record = Record(0, name, kind, estimator.describe()["settings"], policy)
+        record = Record(0, name, kind, estimator.settings, policy)
         record.claim([policy.default_label])
         model = Model(record, estimator)
         model.lineage = self.run_id + record.epoch
@@ -243,7 +243,7 @@ class Registry:
     ) -> tuple[Any, asyncio.Task[codec.Message | None] | None]:
         """Returns the change's result, and the task that learns its rows if it has any."""
         if model.spoiled and not model.damage:
-            raise model.spoiled
+            raise model.spoiled.with_traceback(None)
 
         def job(db: Db) -> tuple[Transaction, Any]:
             number = model.id or self._store_draft(db, model.record)

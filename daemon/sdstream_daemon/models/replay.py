@@ -1,6 +1,7 @@
 """Brings a model up to its log: after each write, at start-up, after a failure and on a replica."""
 
 import asyncio
+import gc
 import math
 import time
 from collections.abc import AsyncIterator, Callable
@@ -35,6 +36,7 @@ class Replayer:
                 if kind not in self._warm:
                     await in_thread(sdstream.warm_up, kind)
                     self._warm.add(kind)
+                    gc.freeze()  # a full collection of numba's objects would stop the loop
 
     async def read(self, model: int, after: int, last: int) -> AsyncIterator[Logged]:
         """The log's entries from position `after + 1` to `last`."""

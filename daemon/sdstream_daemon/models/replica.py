@@ -114,7 +114,7 @@ class Follower:
         try:
             async with self._slots:
                 last = await self._step(name)
-                while self._registry.models[name].logged < last:
+                while self._is_same_release and self._registry.models[name].logged < last:
                     last = min(last, await self._step(name))
             if name in self._matched:
                 self._matched[name] = began

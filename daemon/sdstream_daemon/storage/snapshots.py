@@ -1,9 +1,11 @@
 """Snapshots: model files in one folder, and the rows that tie each to a position in the log."""
 
 import asyncio
+import math
 import time
 import zlib
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +22,7 @@ from sdstream_daemon.storage.records import Record, Span
 from sdstream_daemon.storage.store import Db, Store, scalar
 
 FOLDER_NAME = "snapshots"
+LEAP_SECONDS = 3600.0  # after which a clock that was set forward is believed
 
 
 class Snapshot(NamedTuple):
@@ -94,14 +97,25 @@ class Snapshots:
     def __init__(self, state_dir: Path, store: Store, keep: float) -> None:
         self.folder = state_dir / FOLDER_NAME
         self.folder.mkdir(exist_ok=True)
-        self.copying = asyncio.Lock()  # held by a backup, for which unwanted files stay a while
         self._store, self._keep = store, keep
+        self._lock = asyncio.Lock()
         self._unwanted: list[str] = []
+        self._offset = time.time() - time.monotonic()
+        self._leapt = math.inf  # since when the machine's clock has been further ahead than that
+
+    def _now(self) -> float:
+        """The time, unless the clock has leapt ahead lately: a slip must not expire snapshots."""
+        steady = time.monotonic()
+        offset = time.time() - steady
+        self._leapt = min(self._leapt, steady)
+        if offset <= self._offset + 1 or steady > self._leapt + LEAP_SECONDS:
+            self._offset, self._leapt = offset, math.inf
+        return steady + self._offset
 
     def prune(self, db: Db, record: Record) -> list[str]:
         """Delete what a new base makes needless. Returns the files to remove after the commit."""
         log.trim(db, record)
-        unwanted = outdated(listing(db, record.id), record.base, time.time() - self._keep)
+        unwanted = outdated(listing(db, record.id), record.base, self._now() - self._keep)
         db.executemany("DELETE FROM snapshots WHERE id = ?", [(old.id,) for old in unwanted])
         return [old.file for old in unwanted]
 
@@ -115,7 +129,20 @@ class Snapshots:
 
     async def remove(self, files: Iterable[str] = ()) -> None:
         self._unwanted += files
-        while self._unwanted and not self.copying.locked():
+        if not self._lock.locked():
+            await self._remove_unwanted()
+
+    @asynccontextmanager
+    async def alone(self) -> AsyncIterator[None]:
+        """No file is removed during the block, and none that is unwanted is left after it."""
+        async with self._lock:
+            try:
+                yield
+            finally:
+                await self._remove_unwanted()
+
+    async def _remove_unwanted(self) -> None:
+        while self._unwanted:
             await asyncio.to_thread((self.folder / self._unwanted.pop()).unlink, missing_ok=True)
 
     async def read(self, snapshot: Snapshot) -> tuple[Estimator, Monitor]:
