@@ -22,6 +22,15 @@ MARGIN = 2.0  # by which a newcomer must win, since a change costs every entity 
 ROWS, V, D, VV, VD, DD = range(6)
 N_SUMS = 6
 
+# The recent mean of all entities, and the squared errors of that and of each entity's own mean.
+EVENTS, COMMON, COMMON_ERROR, OWN_ERROR = range(4)
+N_LEVELS = 4
+COMMON_EVENTS = 256
+ENOUGH_EVENTS = 500  # to compare the two errors
+# Below the first ratio of the errors, entities have levels of their own. Above the second, the
+# feature moves for all of them at once, like a date, and an entity's mean only tells its age.
+OWN_LEVEL, COMMON_DRIFT = 0.8, 1.5
+
 
 @inline
 def _logarithm(value: float) -> float:
@@ -29,7 +38,7 @@ def _logarithm(value: float) -> float:
 
 
 @tight
-def try_event(s: Ledger, slot: int, numbers: F64) -> None:
+def try_event(s: Ledger, entity: int, slot: int, numbers: F64) -> None:
     trial, key = slot % len(s.trial_keys), np.int64(s.records[slot].key)
     if s.trial_keys[trial] != key:
         if s.trial_keys[trial] and 2 * s.trial_seen[trial] > s.events:
@@ -42,6 +51,17 @@ def try_event(s: Ledger, slot: int, numbers: F64) -> None:
         if abs(numbers[j]) < LARGEST:
             value, mean = _logarithm(numbers[j]), s.trial_means[trial, j]
             s.trial_means[trial, j] = mean + (value - mean) / n if mean == mean else value
+            if n > LEAST_EVENTS and mean == mean:
+                _compare_levels(s.levels[entity, j], value, mean)
+
+
+@inline
+def _compare_levels(sums: F64, value: float, own: float) -> None:
+    sums[EVENTS] += 1
+    if sums[EVENTS] > 1:
+        sums[OWN_ERROR] += (value - own) ** 2
+        sums[COMMON_ERROR] += (value - sums[COMMON]) ** 2
+    sums[COMMON] += (value - sums[COMMON]) / min(sums[EVENTS], COMMON_EVENTS)
 
 
 @inline
@@ -87,12 +107,21 @@ def usefulness(evidence: F64x3) -> F64x2:
     return np.where(variance > 1e-4 * spread, between / np.maximum(variance, 1e-12), 0.0)
 
 
-def review(evidence: F64x3, amounts: I32x2) -> I32x2:
-    """Each entity column's amounts from now on."""
+def review(evidence: F64x3, levels: F64x3, amounts: I32x2) -> I32x2:
+    """Each entity column's amounts from now on. Useless features make a model worse."""
+    errors = levels[..., OWN_ERROR] / np.maximum(levels[..., COMMON_ERROR], 1e-12)
+    is_known = levels[..., EVENTS] >= ENOUGH_EVENTS
+    scores = np.where(is_known & (errors < COMMON_DRIFT), usefulness(evidence), 0.0)
+    has_levels = is_known & (errors > 0) & (errors < OWN_LEVEL)
+    if scores.shape[1] <= N_AMOUNTS:  # there is room to keep all that may prove useful later
+        scores[has_levels] = np.inf
     chosen = amounts.copy()
-    for scores, held in zip(usefulness(evidence), chosen, strict=True):
-        for j in np.argsort(-scores, kind="stable")[:N_AMOUNTS]:
-            rivals = np.where(held < 0, -1.0, scores[held])
-            if j not in held and scores[j] > max(SIGNIFICANT, MARGIN * rivals.min()):
+    for k, held in enumerate(chosen):
+        for a, j in enumerate(held):
+            if j >= 0 and is_known[k, j] and scores[k, j] < SIGNIFICANT / MARGIN:
+                held[a] = -1
+        for j in np.argsort(-scores[k], kind="stable")[:N_AMOUNTS]:
+            rivals = np.where(held < 0, -1.0, scores[k, held])
+            if j not in held and scores[k, j] > max(SIGNIFICANT, MARGIN * rivals.min()):
                 held[rivals.argmin()] = j
     return chosen

@@ -222,7 +222,7 @@ class History:
         if not s.events:  # the first history's choice of amounts stands
             self._reader.numbers, s.amounts = other._reader.numbers, theirs.amounts
             storage.resize_trials(s, len(s.trial_keys), len(self._reader.numbers))
-            s.evidence = theirs.evidence
+            s.evidence, s.levels = theirs.evidence, theirs.levels
         if not s.events or theirs.clock > s.clock:
             s.clock, s.stamp = theirs.clock, theirs.stamp
         s.events += theirs.events
@@ -270,7 +270,7 @@ class History:
             storage.make_room(s, s.n_entity_columns)
             if s.events >= s.next_review:
                 s.next_review = s.events + min(s.events, amounts.LONGEST_REVIEW)
-                chosen = amounts.review(s.evidence, s.amounts)
+                chosen = amounts.review(s.evidence, s.levels, s.amounts)
                 if not np.array_equal(chosen, s.amounts):
                     s.amounts = chosen
                     self._name_features()

@@ -108,6 +108,7 @@ class Ledger(State):
     trial_counts: I32
     trial_means: F32x2  # (trials, numeric features)
     evidence: F64x3  # (entity columns, numeric features, N_TALLIES × sums); see `amounts`
+    levels: F64x3  # (entity columns, numeric features, sums), the same
     next_review: int
 
     # While another thread copies the records, their old contents are kept before each change.

@@ -121,7 +121,7 @@ def _count(s: Ledger, cells: F64, now: float) -> None:
         if key:
             s.slots[entity] = slot = table.claim(s, key)
             figures.count_event(s, entity, s.records[slot], now, cells[_first_number(s) :])
-            amounts.try_event(s, slot, cells[_first_number(s) :])
+            amounts.try_event(s, entity, slot, cells[_first_number(s) :])
             cells[FIRST_ENTITY_CELL + 2 * entity + 1] = s.records[slot].count - 1
         for c in range(N_TALLIES + 1):
             s.base_totals[entity, c] = s.totals[entity, c]

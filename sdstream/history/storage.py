@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sdstream.history.amounts import FIRST_REVIEW, N_SUMS
+from sdstream.history.amounts import FIRST_REVIEW, N_LEVELS, N_SUMS
 from sdstream.history.layout import (
     N_AMOUNTS,
     N_TALLIES,
@@ -26,7 +26,7 @@ MOST_COPIED = 65_536
 
 NUMBERS = "events", "doubts", "hand", "head", "n_heard", "base_n_heard", "next_review"
 TIMES = "stamp", "clock"
-TOTALS = "totals", "base_totals", "amounts", "evidence"
+TOTALS = "totals", "base_totals", "amounts", "evidence", "levels"
 TRIALS = "trial_keys", "trial_seen", "trial_counts", "trial_means"
 
 
@@ -54,6 +54,7 @@ def make_ledger(n_columns: int, has_time: bool, delay: float, is_delay_in_rows: 
         base_totals=np.zeros((n_columns, N_TALLIES + 1)),
         amounts=np.full((n_columns, N_AMOUNTS), -1, np.int32),
         evidence=np.zeros((n_columns, 0, N_TALLIES * N_SUMS)),
+        levels=np.zeros((n_columns, 0, N_LEVELS)),
         next_review=FIRST_REVIEW,
         scratch=np.zeros(1, RECORD),
         slots=np.zeros(n_columns, np.int64),
@@ -87,6 +88,7 @@ def renew_queue(s: Ledger, waiting: NDArray[Any]) -> None:
 def resize_trials(s: Ledger, n_trials: int, n_numbers: int) -> None:
     s.trial_means = enlarged(s.trial_means, (n_trials, n_numbers), np.nan)
     s.evidence = enlarged(s.evidence, (s.n_entity_columns, n_numbers, N_TALLIES * N_SUMS))
+    s.levels = enlarged(s.levels, (s.n_entity_columns, n_numbers, N_LEVELS))
     for name in TRIALS[:-1]:
         setattr(s, name, enlarged(getattr(s, name), (n_trials,)))
 
