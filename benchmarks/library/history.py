@@ -135,18 +135,21 @@ def served(folder: Path) -> str:
     starts = np.flatnonzero(np.diff(stream.seconds // hour, prepend=-1)).tolist()
     arrived, n = stream.arrived, len(stream.y)
     kills, risks, labelled = starts[len(starts) // 4 :: len(starts) // 4][:3], np.zeros(n), 0
-    with tempfile.TemporaryDirectory() as place, Daemon(place) as daemon:
-        with Client(daemon.endpoint, timeout=120) as client:
-            client.create_model(settings=practice.make_model(stream, background=True).settings)
-            for start, end in zip(starts, [*starts[1:], n], strict=True):
-                if start in kills:
-                    daemon.kill()
-                    daemon.start()
-                due = slice(labelled, labelled := int(arrived[start]))
-                client.label_many(range(n)[due], stream.y[due])
-                classes, proba = client.predict_batch(stream.X[start:end], ids=range(start, end))
-                if 1 in classes:
-                    risks[start:end] = proba[:, classes.index(1)]
+    with (
+        tempfile.TemporaryDirectory() as place,
+        Daemon(place) as daemon,
+        Client(daemon.endpoint, timeout=120) as client,
+    ):
+        client.create_model(settings=practice.make_model(stream, background=True).settings)
+        for start, end in zip(starts, [*starts[1:], n], strict=True):
+            if start in kills:
+                daemon.kill()
+                daemon.start()
+            due = slice(labelled, labelled := int(arrived[start]))
+            client.label_many(range(n)[due], stream.y[due])
+            classes, proba = client.predict_batch(stream.X[start:end], ids=range(start, end))
+            if 1 in classes:
+                risks[start:end] = proba[:, classes.index(1)]
     last = stream.seconds // DAY > stream.seconds[-1] // DAY - 14
     runs = {
         "Backtest": practice.backtest(stream)[1],

@@ -12,10 +12,10 @@ from sdstream.estimator.answers import Answers
 from sdstream.estimator.base import Estimator
 from sdstream.history.events import as_given, event_numbers, numbered, with_long_ids_as_text
 from sdstream.history.history import History
-from sdstream.history.layout import OBSERVE, READ
+from sdstream.history.layout import COUNT, OBSERVE, READ
 from sdstream.history.served import Served
 from sdstream.history.settings import read_entities, read_label_delay
-from sdstream.history.wording import EVENT_NUMBER
+from sdstream.history.wording import EVENT_NUMBER, feature_name
 from sdstream.inputs.batches import read_batch
 from sdstream.inputs.columns import Columns
 from sdstream.inputs.examples import Examples, Votes, read_examples
@@ -49,7 +49,9 @@ class Observing(Estimator):
         self.history = None
         if self.entities:
             self.history = History(self.entities, self.time, self.label_delay, self.categorical)
-        ignored = self._columns.ignored | {EVENT_NUMBER}
+        # The counts only grow, so no rule should rest on them. They say which event a label is for.
+        counts = {feature_name(name, COUNT) for name in self.entities}
+        ignored = self._columns.ignored | counts | {EVENT_NUMBER}
         self._columns = Columns([*self.categorical, *self.entities], ignored)
         self._served = Served(self.n_served)
 
