@@ -64,7 +64,7 @@ def read_model_name(name: object) -> str:
 
 def read_id(value: object) -> str:
     """17 and "17" are one id, since labels often come back in a text file."""
-    if isinstance(value, bool) or not isinstance(value, str | Integral) or value == "":
+    if isinstance(value, bool) or not isinstance(value, (str, int, Integral)) or value == "":
         raise InputError(f"an id must be an integer or some text, not {reprlib.repr(value)}")
     text = str(value)
     if len(text) > MAX_ID_LENGTH:

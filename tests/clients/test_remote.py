@@ -56,3 +56,12 @@ def test_a_named_model_is_shared_outlives_its_estimators_and_is_not_made_by_pred
     client.drop_model()
     with pytest.raises(errors.UnknownModelError):
         model.predict_one({"a": 1})
+
+
+def test_an_event_can_be_labelled_looked_up_and_erased(served):
+    model = RemoteClassifier(served.endpoint, settings={"entities": ["card"]}, timeout=120)
+    assert model.predict_one({"card": "c1"}, id=1) is None
+    assert [event["id"] for event in model.review()] == ["1"]
+    model.label(1, "ok")
+    assert model.lookup(1)["labels"][0]["label"] == "ok"
+    assert model.erase("card", ["c1"])["events"] == 1

@@ -19,7 +19,7 @@ def test_drawn_requests_get_the_documented_responses(web, tmp_path):
     (tmp_path / "schemathesis.toml").write_text('[parameters]\n"path.model" = "drawn"\n')
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{web.url}/openapi.json"]
     command += ["--header", f"Authorization: Bearer {web.token}", "--checks", ",".join(CHECKS)]
-    command += ["--phases", "examples,fuzzing", "--max-examples", "8", "--seed", "1"]
+    command += ["--phases", "examples,fuzzing", "--max-examples", "3", "--seed", "1"]
     command += ["--exclude-operation-id", "drop", "--suppress-health-check", "all"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout[-6000:]

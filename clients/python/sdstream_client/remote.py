@@ -7,7 +7,7 @@ import threading
 import uuid
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from river import base
@@ -17,6 +17,7 @@ from sdstream.inputs.frames import labels_like, probabilities_like
 from sdstream.protocol.errors import DaemonError, ModelExistsError, UnknownModelError
 from sdstream.protocol.keys import File
 from sdstream_client.client import Client
+from sdstream_client.learning import Id
 
 
 class RemoteClassifier(base.Classifier):
@@ -95,11 +96,27 @@ class RemoteClassifier(base.Classifier):
     def predict_then_learn_many(self, X: Any, y: Any, w: Any = None) -> Any:
         return self._created().predict_then_learn_many(X, y, w)
 
-    def predict_one(self, x: Any, **kwargs: Any) -> Any:
+    def predict_one(self, x: Any, *, id: Id | None = None, **kwargs: Any) -> Any:
+        if id is not None:
+            return self._created().predict_one(x, id=id)
         return self._predict(lambda client: client.predict_one(x), lambda: None)
 
-    def predict_proba_one(self, x: Any, **kwargs: Any) -> Any:
+    def predict_proba_one(self, x: Any, *, id: Id | None = None, **kwargs: Any) -> Any:
+        if id is not None:
+            return self._created().predict_proba_one(x, id=id)
         return self._predict(lambda client: client.predict_proba_one(x), dict)
+
+    def label(self, id: Id, y: Any, w: float = 1.0) -> None:
+        self.client.label(id, y, w)
+
+    def lookup(self, id: Id) -> dict[str, Any]:
+        return self.client.lookup(id)
+
+    def review(self, top: int = 100, by: Literal["risk", "doubt"] = "risk") -> list[dict[str, Any]]:
+        return self.client.review(top, by)
+
+    def erase(self, feature: Any, values: Any) -> dict[str, int]:
+        return self.client.erase(feature, values)
 
     def predict_many(self, X: Any) -> Any:
         return self._predict(

@@ -18,8 +18,6 @@ from sdstream_daemon.faults import StartError
 from sdstream_daemon.settings import Settings
 from sdstream_daemon.storage.directory import lock
 
-# Requests that ZeroMQ buffers for one connection, beyond which the sender has to wait.
-RECEIVE_QUEUE = 16
 LINGER_MS = 1000
 
 
@@ -91,7 +89,7 @@ class Endpoint:
         router.linger = LINGER_MS
         # A request somewhat over the limit is still read, so that it can be refused by name.
         router.maxmsgsize = 2 * limits.MAX_MESSAGE_BYTES
-        router.rcvhwm, router.sndhwm = RECEIVE_QUEUE, 4 * limits.MAX_IN_FLIGHT
+        router.rcvhwm, router.sndhwm = limits.MAX_IN_FLIGHT, 4 * limits.MAX_IN_FLIGHT
         router.backlog = 1024
         router.tcp_keepalive = 1
         router.ipv6 = "[" in self.address

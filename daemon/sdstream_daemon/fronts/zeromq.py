@@ -100,7 +100,8 @@ class ZeroMQFront:
             self._dispatcher.refuse(peer, reply["seq"], error)
 
     def _post(self, peer: Peer, data: bytes) -> None:
-        if peer.gathers and len(data) < LARGE_REPLY:
+        # Small replies wait for the end of the turn: in a row, they wake libzmq's thread once.
+        if len(data) < LARGE_REPLY:
             if not peer.outbox:
                 self._with_mail.append(peer)
             peer.outbox.append(data)
@@ -178,7 +179,8 @@ class ZeroMQFront:
     def _send_gathered(self) -> None:
         while self._with_mail:
             peer = self._with_mail.pop()
-            self._send(peer, codec.join(peer.outbox))
+            for frame in [codec.join(peer.outbox)] if peer.gathers else peer.outbox:
+                self._send(peer, frame)
             peer.outbox.clear()
 
     def _send(self, peer: Peer, data: bytes) -> None:
