@@ -87,6 +87,7 @@ def main() -> None:
     method = (
         f"Median round trips of {TURNS * CALLS:,} rows of {FEATURES} numbers, on a kept connection "
         f"over loopback. The two servers took turns every {CALLS} calls, on {machine()}. "
+        f"The empty handler is a route of an `aiohttp.web.Application`. "
         f"The target is a ratio of at most {TARGET}."
     )
     rewrite("http.md", "speed", f"{table}\n\n{method}")

@@ -44,6 +44,7 @@ from sdstream.protocol.limits import MAX_CONTAINERS, TOO_MANY_CONTAINERS, check_
 Message = dict[str, Any]
 
 _FEW = 32
+_CONTAINERS = dict, list, tuple
 _MOMENT = 1  # the extension type
 _FLOAT = struct.Struct("<d")
 _TIMESTAMP_AS_DATETIME = 3  # a mode of msgpack
@@ -85,10 +86,10 @@ def encode_each(items: Iterable[object]) -> list[bytes]:
 
 def is_long(result: Message) -> bool:
     """Whether a result lists so many maps or arrays that encoding it may take milliseconds."""
-    return any(
-        type(value) in (list, tuple) and len(value) > _FEW and type(value[0]) in (dict, list, tuple)
-        for value in result.values()
-    )
+    for value in result.values():
+        if type(value) in (list, tuple) and len(value) > _FEW and type(value[0]) in _CONTAINERS:
+            return True
+    return False
 
 
 def encode_in_parts(value: object) -> bytes:

@@ -32,7 +32,7 @@ def decode(body: bytes) -> Message:
     {'offset': 0, 'data': b'sd'}
     """
     # Brackets in strings are no containers, but it seldom takes looking for those to tell.
-    if _containers(body) > MAX_CONTAINERS and _containers(_STRING.sub(b"", body)) > MAX_CONTAINERS:
+    if _has_too_many_brackets(body) and _has_too_many_brackets(_STRING.sub(b"", body)):
         raise LimitError(TOO_MANY_CONTAINERS)
     try:
         fields = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8) or b"{}")
@@ -49,8 +49,8 @@ def decode(body: bytes) -> Message:
     return fields
 
 
-def _containers(text: bytes) -> int:
-    return text.count(b"{") + text.count(b"[")
+def _has_too_many_brackets(text: bytes) -> bool:
+    return len(text) > MAX_CONTAINERS and text.count(b"{") + text.count(b"[") > MAX_CONTAINERS
 
 
 def unpacked(result: Message) -> Message:

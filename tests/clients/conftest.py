@@ -3,12 +3,12 @@ import uuid
 import pytest
 
 from sdstream_client import Client
-from tests.daemons import Daemon
+from tests.daemons import ForkedDaemon
 
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    with Daemon(tmp_path_factory.mktemp("served"), "--seed", "1") as daemon:
+    with ForkedDaemon(tmp_path_factory.mktemp("served"), "--seed", "1") as daemon:
         yield daemon
 
 

@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 from sdstream import InputError, SDClassifier
 from sdstream_client import Client, RemoteClassifier, errors
 from tests.clients.helpers import rows_of, stream
-from tests.daemons import Daemon
+from tests.daemons import ForkedDaemon
 
 POLICY = ("retention", "label_after", "default_label", "default_label_from", "score")
 
@@ -37,7 +37,7 @@ def test_configure_changes_only_what_it_is_given_and_none_unsets(client):
 
 def test_serve_reads_a_default_label_as_models_does_and_passes_on_the_columns(tmp_path):
     flags = "--label-after", "1d", "--default-label", "FALSE", "--time", "at"
-    with Daemon(tmp_path, *flags, env={"SDSTREAM_ENTITIES": "card id,shop"}) as daemon:
+    with ForkedDaemon(tmp_path, *flags, env={"SDSTREAM_ENTITIES": "card id,shop"}) as daemon:
         stats = Client(daemon.endpoint).stats()
     assert stats["default_label"] is False
     assert (stats["settings"]["entities"], stats["settings"]["time"]) == (["card id", "shop"], "at")

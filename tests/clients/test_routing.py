@@ -11,7 +11,7 @@ from sdstream.protocol import errors
 from sdstream.protocol.addresses import shard_of
 from sdstream_client import AsyncClient, Client, NoDaemonError
 from tests.clients.helpers import frozen, stream
-from tests.daemons import Daemon, eventually
+from tests.daemons import ForkedDaemon, eventually
 
 NUMBERS = itertools.count()
 
@@ -19,7 +19,7 @@ NUMBERS = itertools.count()
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     def daemon(*flags):
-        return Daemon(tmp_path_factory.mktemp("node"), *flags)
+        return ForkedDaemon(tmp_path_factory.mktemp("node"), *flags)
 
     with (
         daemon("--shard", "0/2") as writer,

@@ -14,7 +14,7 @@ from sdstream import InputError, SDClassifier
 from sdstream.protocol import errors
 from sdstream_client import Client, NoDaemonError, ReplyTimeoutError
 from tests.clients.helpers import frozen, stream
-from tests.daemons import Daemon, eventually
+from tests.daemons import ForkedDaemon, eventually
 
 
 def rows_learned(client):
@@ -129,7 +129,9 @@ def test_each_way_to_get_the_keys_wrong_is_told_apart(tmp_path, served):
         client.learn_one({"a": 1}, True)
 
     allowed = ["--allow-write", public["writer"], "--allow-read", public["reader"]]
-    with Daemon(tmp_path, "--key", secret["server"], *allowed, bind="tcp://127.0.0.1:*") as daemon:
+    with ForkedDaemon(
+        tmp_path, "--key", secret["server"], *allowed, bind="tcp://127.0.0.1:*"
+    ) as daemon:
         endpoint = daemon.endpoint
         learn("writer", "server")
         for key, server_key, reason in [

@@ -15,15 +15,15 @@ from sdstream_cli.main import main
 from sdstream_client import Client
 from sdstream_daemon.fronts.endpoints import is_local
 from tests.daemon.measures import stream
-from tests.daemons import Daemon, eventually
+from tests.daemons import Daemon, ForkedDaemon, eventually
 
 ROW = {"a": 1.0}
 ANY_PORT = "tcp://127.0.0.1:*"
 
 
-def refusal(folder, *flags, **options):
+def refusal(folder, *flags, kind=ForkedDaemon, **options):
     """What a daemon says that must not start."""
-    with pytest.raises(RuntimeError) as failure, Daemon(folder, *flags, **options):
+    with pytest.raises(RuntimeError) as failure, kind(folder, *flags, **options):
         pass
     assert "Traceback" not in str(failure.value)
     return str(failure.value)
@@ -67,7 +67,7 @@ def test_a_second_daemon_on_the_state_or_the_socket_is_refused(shared, client, t
 
 def test_a_file_at_the_sockets_path_is_left_alone(tmp_path):
     (tmp_path / "notes").write_text("precious")
-    assert "not a socket" in refusal(tmp_path, bind="ipc://notes", cwd=tmp_path)
+    assert "not a socket" in refusal(tmp_path, bind="ipc://notes", kind=Daemon, cwd=tmp_path)
     assert (tmp_path / "notes").read_text() == "precious"
 
 
@@ -85,7 +85,7 @@ def test_an_endpoint_that_is_not_local_needs_keys(keys):
 
 def test_keys_decide_who_reads_and_writes_and_can_be_withdrawn(keys):
     flags = ["--key", keys / "server.key_secret", "--allow-write", keys / "writer.key"]
-    with Daemon(keys, *flags, "--allow-read", keys / "readers", bind=ANY_PORT) as daemon:
+    with ForkedDaemon(keys, *flags, "--allow-read", keys / "readers", bind=ANY_PORT) as daemon:
         with connect(daemon, keys, "writer") as writer:
             writer.learn_one(ROW, "yes")
         with connect(daemon, keys, "stranger") as stranger:
@@ -118,8 +118,10 @@ def test_a_replica_follows_over_curve_and_outlives_its_writer(keys):
     allowed = ["--allow-write", keys / "writer.key", "--allow-read", keys / "replica.key"]
     following = ["--follow", address, "--follow-key", keys / "server.key", "--follow-every", 0.05]
     with (
-        Daemon(keys / "w", "--key", keys / "server.key_secret", *allowed, bind=address) as writer,
-        Daemon(keys / "r", "--key", keys / "replica.key_secret", *following) as replica,
+        ForkedDaemon(
+            keys / "w", "--key", keys / "server.key_secret", *allowed, bind=address
+        ) as writer,
+        ForkedDaemon(keys / "r", "--key", keys / "replica.key_secret", *following) as replica,
         connect(writer, keys, "writer") as source,
         Client(replica.endpoint) as copy,
     ):
@@ -151,7 +153,7 @@ def test_a_shard_holds_only_its_own_names_and_remembers_which_it_is(tmp_path):
     mine, also_mine, *_ = (name for name in "abcdefgh" if shard_of(name, 2) == 0)
     other = next(name for name in "abcdefgh" if shard_of(name, 2) == 1)
     flags = "--shard", "0/2", "--max-models", 1
-    with Daemon(tmp_path, *flags) as daemon, Client(daemon.endpoint, mine) as client:
+    with ForkedDaemon(tmp_path, *flags) as daemon, Client(daemon.endpoint, mine) as client:
         client.learn_one(ROW, 1)
         with pytest.raises(errors.WrongShardError):
             client.for_model(other).learn_one(ROW, 1)

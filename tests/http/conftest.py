@@ -3,14 +3,16 @@ import uuid
 import pytest
 
 from sdstream_client import Client
-from tests.daemons import Daemon
+from tests.daemons import ForkedDaemon
 from tests.http.web import Web, free_port
 
 
 @pytest.fixture(scope="session")
 def daemon(tmp_path_factory):
     """It keeps its port through a restart, and has the token that it wrote itself."""
-    with Daemon(tmp_path_factory.mktemp("http"), "--http", free_port(), "--seed", 1) as daemon:
+    with ForkedDaemon(
+        tmp_path_factory.mktemp("http"), "--http", free_port(), "--seed", 1
+    ) as daemon:
         yield daemon
         assert "internal error" not in daemon.log() and "Traceback" not in daemon.log()
 

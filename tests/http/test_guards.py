@@ -11,7 +11,7 @@ import pytest
 
 from sdstream_client import Client
 from sdstream_daemon.fronts import listener
-from tests.daemons import Daemon, eventually
+from tests.daemons import Daemon, ForkedDaemon, eventually
 from tests.http.web import Web
 
 ROW = {"a": 1.0}
@@ -19,7 +19,7 @@ READER, WRITER = "reader-0123456789", "writer-0123456789"
 
 
 def refusal(folder, *flags):
-    with pytest.raises(RuntimeError) as failure, Daemon(folder, *flags):
+    with pytest.raises(RuntimeError) as failure, ForkedDaemon(folder, *flags):
         pass
     assert "Traceback" not in str(failure.value)
     return str(failure.value)

@@ -144,3 +144,13 @@ def test_a_client_made_from_the_document_loses_and_doubles_nothing_through_a_kil
     stats = web("stats")
     assert (stats["rows_learned"], stats["rows_waiting"], stats["rows_held"]) == (480, 0, 0)
     assert all(len(web("lookup", id=i)["labels"]) == 1 for i in range(240))
+
+
+def test_a_large_body_from_curl_gets_its_go_ahead_and_a_long_reply(web, tmp_path):
+    X, y = stream(4000)
+    web("learn_many", X=X[:50].tolist(), y=y[:50].tolist())
+    (tmp_path / "body").write_text(json.dumps({"X": X.tolist(), "proba": True}))
+    command = ["curl", "-s", "--expect100-timeout", "600", "-H", "Expect: 100-continue"]
+    command += ["--oauth2-bearer", web.token, "--json", f"@{tmp_path}/body"]
+    printed = subprocess.check_output([*command, web.url + web.path("predict_many")], timeout=120)
+    assert np.shape(json.loads(printed)["proba"]) == (4000, 2)

@@ -3,9 +3,11 @@
 import asyncio
 import hashlib
 import logging
+import re
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from urllib.parse import unquote
 
 import msgspec
 from aiohttp import hdrs, web
@@ -15,9 +17,9 @@ from sdstream.protocol.codec import Message
 from sdstream.protocol.operations import OPERATIONS, Import
 from sdstream_daemon.dispatch import Caller, Dispatcher, describe
 from sdstream_daemon.faults import StartError, log
-from sdstream_daemon.fronts import openapi
 from sdstream_daemon.fronts.endpoints import is_local
 from sdstream_daemon.fronts.listener import Listener
+from sdstream_daemon.fronts.openapi import KEY_HEADER, document
 from sdstream_daemon.fronts.tokens import Tokens
 from sdstream_daemon.models import chores
 from sdstream_daemon.models.pace import in_thread
@@ -27,13 +29,15 @@ LARGE_BODY = 64 << 10
 MAX_ARRIVING_BODIES = 64  # large ones, which bounds the memory that they take
 STOP_SECONDS = 1.0  # for the last replies to leave
 
+_JSON = {hdrs.CONTENT_TYPE: "application/json"}
 _HEADERS = {
-    401: {hdrs.WWW_AUTHENTICATE: "Bearer"},
-    405: {hdrs.ALLOW: hdrs.METH_POST},
-    429: {hdrs.RETRY_AFTER: "1"},
-    503: {hdrs.RETRY_AFTER: "1"},
+    401: _JSON | {hdrs.WWW_AUTHENTICATE: "Bearer"},
+    405: _JSON | {hdrs.ALLOW: hdrs.METH_POST},
+    429: _JSON | {hdrs.RETRY_AFTER: "1"},
+    503: _JSON | {hdrs.RETRY_AFTER: "1"},
 }
-_OPERATION_PATH = "/v1/models/{model:[^/]+}/{op:[^/]+}"
+_OPEN_PATHS = {"/healthz", "/readyz", "/openapi.json"}
+_OPERATION_PATH = re.compile(rf"/v1/models/([^/]+)/({'|'.join(OPERATIONS)})")
 
 
 class Exchange(Caller):
@@ -68,22 +72,17 @@ class HttpFront:
         self.dispatcher: Dispatcher | None = None
         self.tokens = Tokens(settings)
         self._n_arriving = 0
-        self._document = jsonform.encode(openapi.document())
+        self._document = jsonform.encode(document())
 
-    @property
-    def is_ready(self) -> bool:
-        return self.dispatcher is not None and self.dispatcher.is_open
-
-    def application(self) -> web.Application:
-        app = web.Application(client_max_size=limits.MAX_MESSAGE_BYTES + 1)
-        app.router.add_route("*", _OPERATION_PATH, self._operate)
-        for path in ("/healthz", "/readyz", "/openapi.json"):
-            app.router.add_route("*", path, self._describe)
-        app.router.add_route("*", "/{path:(?s:.*)}", self._operate)
-        return app
-
-    async def _describe(self, request: web.Request) -> web.Response:
+    async def handle(self, request: web.BaseRequest) -> web.Response:
+        if request.path in _OPEN_PATHS:
+            response = self._describe(request)
+        else:
+            response = await self._operate(request)
         self.listener.wait_for(request.protocol)
+        return response
+
+    def _describe(self, request: web.BaseRequest) -> web.Response:
         if request.method not in (hdrs.METH_GET, hdrs.METH_HEAD):
             response = _misdirected(405, f"{request.path} takes GET")
             response.headers[hdrs.ALLOW] = "GET, HEAD"
@@ -92,16 +91,16 @@ class HttpFront:
             return _respond(self._document)
         if request.path == "/healthz":
             return _respond({"status": "alive"})
-        if self.is_ready:
+        if self.dispatcher and self.dispatcher.is_open:
             return _respond({"status": "ready"})
         return _respond({"status": "starting or stopping"}, 503)
 
-    async def _operate(self, request: web.Request) -> web.Response:
+    async def _operate(self, request: web.BaseRequest) -> web.Response:
         exchange = Exchange(self.tokens.access(request.headers.get(hdrs.AUTHORIZATION, "")))
         try:
             if not exchange.access:
                 raise errors.UnauthorizedError("give a token: `Authorization: Bearer TOKEN`")
-            if request.match_info.get("op") not in OPERATIONS:
+            if not (path := _OPERATION_PATH.fullmatch(request.rel_url.raw_path)):
                 known = ", ".join(OPERATIONS)
                 return _misdirected(404, f"the path must be /v1/models/NAME/ and one of {known}")
             if request.method != hdrs.METH_POST:
@@ -109,7 +108,8 @@ class HttpFront:
             body = await self._read(request)
             if not (self.dispatcher and self.dispatcher.is_open):
                 raise errors.UnavailableError("the daemon is starting or stopping; try again")
-            self.dispatcher.dispatch(exchange, _message(request, body), len(body))
+            model, key = unquote(path[1], errors="surrogateescape"), request.headers.get(KEY_HEADER)
+            self.dispatcher.dispatch(exchange, _message(model, path[2], key, body), len(body))
         except Exception as error:
             if self.dispatcher:
                 self.dispatcher.refuse(exchange, None, error)
@@ -119,18 +119,15 @@ class HttpFront:
             exchange.ended = asyncio.get_running_loop().create_future()
             self.listener.work_for(request.protocol)
             await exchange.ended
-        self.listener.wait_for(request.protocol)
         content = jsonform.unpacked(exchange.content or {})
         if jsonform.is_long(content):
             return _respond(await in_thread(jsonform.encode_in_parts, content))
         return _respond(content, exchange.status)
 
-    async def _read(self, request: web.Request) -> bytes:
-        if not request.body_exists:
-            return b""
-        size = request.content_length
-        if size is not None and size < LARGE_BODY and request.content.is_eof():
+    async def _read(self, request: web.BaseRequest) -> bytes:
+        if request.content.is_eof():  # it has all arrived, as a small one usually has
             return request.content.read_nowait()
+        size = request.content_length
         limits.check_size(size or 0)
         is_large = size is None or size >= LARGE_BODY
         if is_large and self._n_arriving >= MAX_ARRIVING_BODIES:
@@ -138,7 +135,10 @@ class HttpFront:
         self.listener.wait_for(request.protocol)
         self._n_arriving += is_large
         try:
-            return await request.read()
+            if request.headers.get(hdrs.EXPECT, "").lower() == "100-continue":
+                await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+                request.writer.output_size = 0  # the response itself has not begun
+            return await request.clone(client_max_size=limits.MAX_MESSAGE_BYTES + 1).read()
         except web.HTTPRequestEntityTooLarge:
             raise errors.OverLimitError(
                 f"the body is over the message_bytes limit of {limits.MAX_MESSAGE_BYTES:,}"
@@ -149,16 +149,15 @@ class HttpFront:
             self._n_arriving -= is_large
 
 
-def _message(request: web.Request, body: bytes) -> Message:
+def _message(model: str, op: str, key: str | None, body: bytes) -> Message:
     """An idempotency key becomes a client of its own, whose `seq` stands for the body."""
     limits.check_size(len(body))
     fields = jsonform.decode(body)
-    op, model = request.match_info["op"], request.match_info["model"]
     client, seq = None, 0
-    if (key := request.headers.get(openapi.KEY_HEADER)) is not None:
+    if key is not None:
         if not 0 < len(key) <= limits.MAX_ID_LENGTH:
             raise errors.BadRequestError(
-                f"an {openapi.KEY_HEADER} must have 1 to {limits.MAX_ID_LENGTH} characters"
+                f"an {KEY_HEADER} must have 1 to {limits.MAX_ID_LENGTH} characters"
             )
         kind = OPERATIONS[op].kind
         scope = ascii((model, "" if kind.transfer or kind is Import else op, key))
@@ -171,8 +170,7 @@ def _message(request: web.Request, body: bytes) -> Message:
 
 def _respond(content: Message | bytes, status: int = 200) -> web.Response:
     body = content if isinstance(content, bytes) else jsonform.encode(content)
-    headers = _HEADERS.get(status)
-    return web.Response(body=body, status=status, headers=headers, content_type="application/json")
+    return web.Response(body=body, status=status, headers=_HEADERS.get(status, _JSON))
 
 
 def _misdirected(status: int, message: str) -> web.Response:
@@ -204,17 +202,9 @@ async def serve_http(settings: Settings, host: str, port: int) -> AsyncIterator[
     tls, front = _tls(settings, host), HttpFront(settings)
     # aiohttp would log a malformed request's own bytes, and those may hold a token or a row.
     silent = logging.Logger("sdstream.http", logging.CRITICAL)
-    runner = web.AppRunner(
-        front.application(),
-        access_log=None,
-        logger=silent,
-        auto_decompress=False,
-        shutdown_timeout=STOP_SECONDS,
-    )
-    await runner.setup()
-    assert runner.server is not None
+    server = web.Server(front.handle, access_log=None, logger=silent, auto_decompress=False)
     try:
-        front.listener = listener = Listener((host, port), tls, runner.server)
+        front.listener = listener = Listener((host, port), tls, server)
     except OSError as error:
         raise StartError(f"cannot serve HTTP on {host}:{port}: {error}") from None
     shown = f"[{host}]" if ":" in host else host
@@ -226,4 +216,5 @@ async def serve_http(settings: Settings, host: str, port: int) -> AsyncIterator[
                 yield front
         finally:
             accepting.cancel()
-            await runner.cleanup()
+            server.pre_shutdown()
+            await server.shutdown(STOP_SECONDS)

@@ -15,8 +15,7 @@ from sdstream.protocol.limits import MAX_BATCH_ROWS, REPLY_WINDOW
 from sdstream.protocol.operations import LearnMany
 from sdstream.protocol.policy import DAY
 from sdstream.protocol.request import Request
-
-Db = sqlite3.Connection
+from sdstream_daemon.storage.store import Db, insert
 
 IDLE_SECONDS = DAY
 MAX_CACHED_CLIENTS = 10_000
@@ -94,7 +93,7 @@ def add(db: Db, results: Iterable[tuple[Request, Any]]) -> None:
         if request.client:
             packed = None if result is None else codec.encode(result)
             rows.append((request.client, request.seq, now, packed))
-    db.executemany("INSERT INTO receipts VALUES (?, ?, ?, ?)", rows)
+    insert(db, "INSERT INTO receipts", rows)
 
 
 def complete(db: Db, client: bytes, seq: int, result: Any) -> None:
