@@ -21,6 +21,7 @@ from sdstream_daemon.models.registry import Registry
 from sdstream_daemon.storage import receipts
 
 MAX_QUEUED_BYTES = 256 << 20  # of all connections together
+SMALL_REQUEST = 16 << 10  # each connection may have one in flight, however full the queue is
 MAX_ERROR_LENGTH = 2000  # an error's text may quote the request
 
 # Makes a client id that no writer can have, so that a reader cannot reach a writer's backup.
@@ -159,7 +160,7 @@ class Dispatcher:
             raise errors.BusyError(f"over the requests_in_flight limit of {MAX_IN_FLIGHT}")
         if caller.size + size > MAX_BYTES_IN_FLIGHT:
             raise errors.BusyError(f"over the bytes_in_flight limit of {MAX_BYTES_IN_FLIGHT:,}")
-        if self._queued_bytes + size > MAX_QUEUED_BYTES:
+        if self._queued_bytes > MAX_QUEUED_BYTES and (caller.requests or size > SMALL_REQUEST):
             raise errors.BusyError("the daemon's queue is full")
         _check_reading(caller)
 

@@ -1,6 +1,5 @@
 """The blocking client."""
 
-import select
 import socket
 import threading
 import time
@@ -8,12 +7,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
 
+import zmq
+
 from sdstream_client.access import Access
 from sdstream_client.connection import TICK, Call, Connection
 from sdstream_client.learning import Learning
 from sdstream_client.link import PAUSE, Plan
 from sdstream_client.managing import Managing
 from sdstream_client.writer import BufferedWriter
+
+_RINGS = 4096  # of the bell, which are taken in at once
 
 
 class SharedConnection(Connection):
@@ -24,6 +27,7 @@ class SharedConnection(Connection):
         self._driving = threading.Lock()
         self._sleepers: dict[Call, threading.Lock] = {}
         self._bell: tuple[socket.socket, socket.socket] | None = None  # wakes the driver
+        self._poller: zmq.Poller | None = None
         self._is_polling = False
 
     def wait(self, call: Call) -> None:
@@ -57,29 +61,32 @@ class SharedConnection(Connection):
         if alarm := self._sleepers.pop(call, None):
             alarm.release()
 
+    def socket_changed(self) -> None:
+        self._poller = None
+
     def close(self) -> None:
         if self._driving.acquire(blocking=False):
             super().close()
             for end in self._bell or ():
                 end.close()
-            self._bell = None
+            self._bell = self._poller = None
             self._driving.release()
 
     def _drive(self, call: Call) -> None:
         try:
-            dealer = self.pump()
-            bell = self._bell = self._bell or socket.socketpair()
+            dealer = self.flush()
+            bell = (self._bell or self._make_bell())[0]
             while call.outcome is None:
-                poller = select.poll()
-                poller.register(dealer.socket.fileno(), select.POLLIN)
-                poller.register(bell[0], select.POLLIN)
+                poller = self._poller or self._make_poller(dealer.socket, bell)
                 self._is_polling = True
-                if not self.has_work and (bell[0].fileno(), select.POLLIN) in poller.poll(
-                    TICK * 1000
-                ):
-                    bell[0].recv(4096)
+                ready = poller.poll(0 if self.has_work else TICK * 1000)
                 self._is_polling = False
-                self.pump()
+                for source, _ in ready:
+                    if source is dealer.socket:
+                        self.receive(source.recv())
+                    else:
+                        bell.recv(_RINGS)
+                self.flush()
         except BaseException:
             if self._dealer:  # an interrupt may have lost a reply that another thread waits for
                 self._dealer.is_broken = True
@@ -87,6 +94,16 @@ class SharedConnection(Connection):
         finally:
             self._is_polling = False
             self._driving.release()
+
+    def _make_bell(self) -> tuple[socket.socket, socket.socket]:
+        self._bell = socket.socketpair()
+        return self._bell
+
+    def _make_poller(self, *sources: Any) -> zmq.Poller:
+        self._poller = zmq.Poller()
+        for source in sources:
+            self._poller.register(source, zmq.POLLIN)
+        return self._poller
 
     def _sleep(self, call: Call) -> None:
         alarm = threading.Lock()

@@ -6,6 +6,7 @@ import ssl
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from sdstream_daemon.fronts.descriptors import file_limit
@@ -16,6 +17,14 @@ MAX_CONNECTIONS = 10_000
 # above the 60 s for which common proxies count on one.
 PATIENCE_SECONDS = 75.0
 RETRY_SECONDS = 0.1
+
+
+class _Accepted(socket.socket):
+    on_close: Callable[[], None]
+
+    def close(self) -> None:
+        self.on_close()
+        super().close()
 
 
 class Listener:
@@ -40,13 +49,13 @@ class Listener:
 
     def wait_for(self, connection: Any) -> None:
         self._waiting.pop(connection, None)
-        self._waiting[connection] = time.monotonic()
+        if connection in self._sockets:
+            self._waiting[connection] = time.monotonic()
 
     def end_silent(self) -> None:
         oldest = time.monotonic() - PATIENCE_SECONDS
-        for connection, since in list(self._waiting.items()):
-            if since < oldest or self._is_closed(connection):
-                self._end(connection)
+        while self._waiting and next(iter(self._waiting.values())) < oldest:
+            self._end_longest_waiting()
 
     async def accept(self) -> None:
         loop = asyncio.get_running_loop()
@@ -56,30 +65,34 @@ class Listener:
             except OSError:  # out of files, or the peer has already gone
                 await asyncio.sleep(RETRY_SECONDS)
                 continue
-            if len(self._sockets) >= self._most:
-                self.end_silent()
             if len(self._sockets) >= self._most and self._waiting:
-                self._end(next(iter(self._waiting)))
+                self._end_longest_waiting()
             if len(self._sockets) >= self._most:
                 accepted.close()
             else:
-                self._sockets[connection := self._make()] = accepted
-                self.wait_for(connection)
-                self._handshakes.add(task := loop.create_task(self._greet(connection, accepted)))
-                task.add_done_callback(self._handshakes.discard)
+                self._admit(_Accepted(accepted.family, accepted.type, fileno=accepted.detach()))
             await asyncio.sleep(0)
 
-    async def _greet(self, connection: Any, accepted: socket.socket) -> None:
-        with suppress(OSError):  # of which a failed TLS handshake is one
-            loop = asyncio.get_running_loop()
-            await loop.connect_accepted_socket(lambda: connection, accepted, ssl=self._tls)
+    def _admit(self, accepted: _Accepted) -> None:
+        loop, connection = asyncio.get_running_loop(), self._make()
+        accepted.on_close = partial(self._forget, connection)
+        self._sockets[connection] = accepted
+        self.wait_for(connection)
 
-    def _is_closed(self, connection: Any) -> bool:
-        return connection not in self._sockets or self._sockets[connection].fileno() < 0
+        async def greet() -> None:
+            with suppress(OSError):  # of which a failed TLS handshake is one
+                await loop.connect_accepted_socket(lambda: connection, accepted, ssl=self._tls)
 
-    def _end(self, connection: Any) -> None:
+        self._handshakes.add(task := loop.create_task(greet()))
+        task.add_done_callback(self._handshakes.discard)
+
+    def _end_longest_waiting(self) -> None:
         """Its transport sees the end, and closes the socket."""
-        del self._waiting[connection]
-        if accepted := self._sockets.pop(connection, None):
-            with suppress(OSError):
-                accepted.shutdown(socket.SHUT_RDWR)
+        connection = next(iter(self._waiting))
+        with suppress(OSError):
+            self._sockets[connection].shutdown(socket.SHUT_RDWR)
+        self._forget(connection)
+
+    def _forget(self, connection: Any) -> None:
+        self._sockets.pop(connection, None)
+        self._waiting.pop(connection, None)
