@@ -23,7 +23,8 @@ WINDOW = 4  # chunks in flight: the daemon stores the next ones while it learns 
 
 _LARGEST_CHUNK = limits.MAX_MESSAGE_BYTES // 2
 _FEWEST_ROWS = 256  # each column costs time in every chunk, so wide tables get larger chunks
-_MOST_IDS = 500  # a request is one transaction, and all other writes wait behind it
+# A request is one transaction, and predictions with ids wait behind it. A label costs the most.
+_MOST_IDS, _MOST_LABELS = 500, 128
 _FRAMING = 4096  # more than a request's other fields can take
 _CODED_FRAMING = 16  # what the headers of a text column can grow by
 
@@ -61,6 +62,7 @@ class Rows:
         wanted = max(limits.CHUNK_BYTES, _FEWEST_ROWS * int(ends[-1]) // self.n_rows)
         budget = min(wanted, _LARGEST_CHUNK, room)
         most_rows = limits.MAX_BATCH_ROWS if self.ids is None else _MOST_IDS
+        most_rows = _MOST_LABELS if self.batch is None else most_rows
         chunks, start = [], 0
         while start < self.n_rows:
             fits = int(ends.searchsorted(ends[start] - sizes[start] + budget, "right"))
@@ -127,17 +129,19 @@ def pipeline(
     waiting: deque[Call] = deque()
     results: list[Message] = []
     n_sent, after = 0, None
-    if writes and len(chunks) > 1:  # other calls' writes must not push `after` out of the receipts
+    window = 1 if rows.batch is None else min(WINDOW, len(chunks))
+    is_chained = writes and window > 1
+    if is_chained:  # other calls' writes must not push `after` out of the receipts
         request = request | {"client": new_client_id()}
     try:
         while len(results) < len(chunks):
-            if n_sent < len(chunks) and len(waiting) < WINDOW:
+            if n_sent < len(chunks) and len(waiting) < window:
                 chunk = chunks[n_sent]
                 message = request | rows.fields(chunk) | {"after": after}
                 if "once" in request:
                     message["once"] = request["once"] | {"offset": chunk.start}
                 waiting.append(link.send(message, writes))
-                n_sent, after = n_sent + 1, waiting[-1].seq if writes else None
+                n_sent, after = n_sent + 1, waiting[-1].seq if is_chained else None
             else:
                 results.append((yield from link.result(waiting[0])))
                 waiting.popleft()
