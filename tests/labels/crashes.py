@@ -12,8 +12,7 @@ import numpy as np
 import sdstream
 from sdstream_client import Client
 from tests.daemon.measures import stream
-from tests.daemons import START_SECONDS, eventually
-from tests.labels.zygote import ForkedDaemon
+from tests.daemons import START_SECONDS, ForkedDaemon, eventually
 
 SEED = 5
 N_SHARING = 2

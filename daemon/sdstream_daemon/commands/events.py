@@ -17,7 +17,7 @@ from sdstream.protocol.codec import Message
 from sdstream.protocol.limits import MAX_MESSAGE_BYTES
 from sdstream_daemon.commands import handles
 from sdstream_daemon.labels import events, lookup, order, upkeep
-from sdstream_daemon.labels.ledger import State, opened
+from sdstream_daemon.labels.ledger import State
 from sdstream_daemon.models.model import Answered, Model
 from sdstream_daemon.models.pace import in_thread
 from sdstream_daemon.models.registry import Registry
@@ -111,9 +111,8 @@ async def _serve(
     new = await _run(len(batch), pack)
 
     def change(tx: Transaction) -> None:
-        with opened(tx) as ledger:
+        with upkeep.ledger_of(registry, model, tx) as ledger:
             events.remember(ledger, new)
-            upkeep.schedule(registry, model, ledger)
 
     return answers, change
 
@@ -209,10 +208,9 @@ def _label(
 ) -> list[events.Receipt]:
     if not tx.record.labels:
         return [events.Receipt(errors.UnknownIdError.code)] * len(labels)
-    with opened(tx) as ledger:
+    with upkeep.ledger_of(registry, model, tx) as ledger:
         receipts = events.label(ledger, labels)
         order.advance(ledger)
-        upkeep.schedule(registry, model, ledger)
     return receipts
 
 
@@ -243,10 +241,8 @@ def release(registry: Registry, request: ops.Release) -> asyncio.Task[Message]:
         await upkeep.catch_up(registry, model)
 
         def step(tx: Transaction) -> int:
-            with opened(tx) as ledger:
-                n_rows = order.release(ledger)
-                upkeep.schedule(registry, model, ledger)
-            return n_rows
+            with upkeep.ledger_of(registry, model, tx) as ledger:
+                return order.release(ledger)
 
         total = max(State.of(model.record).n_learned - before, 0)
         while model.record.labels and (n_rows := await registry.transact(model, step)):

@@ -47,7 +47,10 @@ class Clock(msgspec.Struct):
         self.probation = max(self.probation[0] - passed, 0.0), self.probation[1]
 
     def follow(self, stamps: Sequence[float]) -> None:
-        """Move to the time of the latest events."""
+        """Move to the time of the latest events. If they have none, go on in real time."""
+        if not stamps:
+            self.stamps = ()
+            return
         is_first = len(self.stamps) < STAMPS
         self.stamps = (*self.stamps, *stamps[-STAMPS:])[-STAMPS:]
         present = statistics.median_low(self.stamps)

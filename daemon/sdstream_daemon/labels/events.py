@@ -11,11 +11,10 @@ from sdstream.inputs.examples import Votes
 from sdstream.inputs.rows import Label, Name, Row
 from sdstream.protocol import codec
 from sdstream.protocol.errors import ExpiredIdError, IdConflictError, UnknownIdError
-from sdstream_daemon.labels import tables
 from sdstream_daemon.labels.ledger import Labelled, Ledger
 from sdstream_daemon.labels.tables import EXPIRED, Given
 from sdstream_daemon.storage.entries import Hear, Mark
-from sdstream_daemon.storage.store import Db
+from sdstream_daemon.storage.store import Db, insert, select
 
 OK = "ok"
 INFORMED_ROWS = 200  # a model that has learned fewer says little about the classes' shares
@@ -49,7 +48,7 @@ class Events(NamedTuple):
 
 
 def stored_rows(db: Db, model: int, ids: Sequence[str]) -> dict[str, bytes]:
-    return dict(tables.select(db, "SELECT id, x FROM events WHERE model = ? AND id", ids, model))
+    return dict(select(db, "SELECT id, x FROM events WHERE model = ? AND id", ids, model))
 
 
 def find_new(
@@ -82,14 +81,13 @@ def remember(ledger: Ledger, events: Events) -> None:
     served = ledger.figures["served"].copy()
     records = _records(ledger, events, codes, served)
     # Repeated ids are rare, so they are looked for only once the index has found one.
-    if tables.insert(db, "INSERT OR IGNORE INTO events", records) < len(records):
+    if insert(db, "INSERT OR IGNORE INTO events", records) < len(records):
         db.execute("DELETE FROM events WHERE key BETWEEN ? AND ?", (records[0][0], records[-1][0]))
         stored = stored_rows(db, model, events.ids)
         new = find_new(events.ids, [codec.decode(x) for x in events.rows], stored)
         return remember(ledger, events.only(new))
     ledger.figures["served"] = served
-    if events.stamps is not None:
-        ledger.clock.follow(events.stamps.tolist())
+    ledger.clock.follow(() if events.stamps is None else events.stamps.tolist())
     state.last += len(records)
     state.n_unlabelled += len(records)
     state.row_bytes = max(state.row_bytes * 99 // 100, *map(len, events.rows))
@@ -143,7 +141,7 @@ def label(ledger: Ledger, labels: Sequence[tuple[str, Label, float]]) -> list[Re
     query = """SELECT id, key, time, outcome, code, state
         FROM events LEFT JOIN labels USING (key) WHERE model = ? AND id"""
     ids = [event for event, _, _ in labels]
-    found = {row[0]: row[1:] for row in tables.select(ledger.db, query, ids, record.id)}
+    found = {row[0]: row[1:] for row in select(ledger.db, query, ids, record.id)}
     cutoff = -np.inf if ledger.policy.has_default else clock.now - ledger.policy.horizon
     receipts, accepted = [], []
     for i, (event, y, weight) in enumerate(labels):
@@ -186,11 +184,11 @@ def announce(ledger: Ledger, heard: Sequence[tuple[int, int, int]]) -> None:
 
     Each is an event, its class, and the class that this replaces or -1.
     """
-    if not heard or not ledger.record.settings.get("entities"):
+    if not heard or not ledger.has_history:
         ledger.tx.append(Mark())
         return
     keys, codes, replaced = zip(*heard, strict=True)
-    rows = dict(tables.select(ledger.db, "SELECT key, x FROM events WHERE key", keys))
+    rows = dict(select(ledger.db, "SELECT key, x FROM events WHERE key", keys))
     batch = read_rows([rows[key] for key in keys])
     ledger.tx.append(Hear(batch, coded(ledger, codes), coded(ledger, replaced)))
 

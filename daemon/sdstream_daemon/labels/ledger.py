@@ -15,6 +15,7 @@ from sdstream_daemon.labels.clock import Clock
 from sdstream_daemon.labels.fairness import WALK
 from sdstream_daemon.labels.tables import EXPIRED, HELD, LEARNED, Outcome
 from sdstream_daemon.storage.records import Record
+from sdstream_daemon.storage.store import insert, select
 from sdstream_daemon.storage.transaction import Transaction
 
 # The figures of each class. Rows refer to a class by its place here, its code.
@@ -113,7 +114,8 @@ class Labelled(NamedTuple):
 class Ledger:
     """A model's `State` during one transaction."""
 
-    def __init__(self, tx: Transaction) -> None:
+    def __init__(self, tx: Transaction, has_history: bool) -> None:
+        self.has_history = has_history
         self.tx, self.db, self.record, self.policy = tx, tx.db, tx.record, tx.record.policy
         self.state = State.of(tx.record)
         self.clock = self.state.clock
@@ -134,7 +136,7 @@ class Ledger:
 
     def outcomes(self, keys: Sequence[int]) -> dict[int, Labelled]:
         query = "SELECT key, outcome, code, state FROM labels WHERE key"
-        return {key: Labelled.read(*row) for key, *row in tables.select(self.db, query, keys)}
+        return {key: Labelled.read(*row) for key, *row in select(self.db, query, keys)}
 
     def put(self, events: dict[int, Labelled]) -> None:
         """Store outcomes that have changed, and move each from its old count to its new one."""
@@ -144,7 +146,7 @@ class Ledger:
         ]
         self.count([(key, code, state) for key, (_, code, state) in events.items()], -1)
         self.count([row[:3] for row in rows], +1)
-        tables.insert(self.db, "REPLACE INTO labels", rows)
+        insert(self.db, "REPLACE INTO labels", rows)
 
     def count(self, events: Iterable[tuple[int, int | None, int]], sign: int) -> None:
         """Add events to the counts, or take them away. Each is a key, a class and a state."""
@@ -175,8 +177,8 @@ class Ledger:
 
 
 @contextmanager
-def opened(tx: Transaction) -> Iterator[Ledger]:
-    ledger = Ledger(tx)
+def opened(tx: Transaction, has_history: bool = False) -> Iterator[Ledger]:
+    ledger = Ledger(tx, has_history)
     ledger.clock.tick()
     yield ledger
     ledger.state.figures = ledger.figures.tobytes()
@@ -191,6 +193,8 @@ def widened(figures: NDArray[Any], n_classes: int) -> NDArray[Any]:
 
 def stacked(blobs: Sequence[bytes], dtype: str, width: int, fill: float) -> NDArray[Any]:
     """Rows of numbers as a matrix. Those stored when there were fewer classes are filled out."""
-    filler = np.full(width, fill, dtype).tobytes()
-    data = bytearray().join([blob + filler[len(blob) :] for blob in blobs])
+    data = bytearray().join(blobs)
+    if len(data) < len(blobs) * width * np.dtype(dtype).itemsize:
+        filler = np.full(width, fill, dtype).tobytes()
+        data = bytearray().join([blob + filler[len(blob) :] for blob in blobs])
     return np.frombuffer(data, dtype).reshape(len(blobs), width)

@@ -5,10 +5,11 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from sdstream.inputs.examples import Examples, Votes
-from sdstream_daemon.labels import events, tables
+from sdstream_daemon.labels import events
 from sdstream_daemon.labels.ledger import Labelled, Ledger, stacked
 from sdstream_daemon.labels.tables import Taught
 from sdstream_daemon.storage.entries import Learn, Served
+from sdstream_daemon.storage.store import select
 
 
 def teach(ledger: Ledger, keys: Sequence[int], in_turn: Collection[int] = ()) -> int:
@@ -17,7 +18,7 @@ def teach(ledger: Ledger, keys: Sequence[int], in_turn: Collection[int] = ()) ->
         return 0
     query = """SELECT key, x, proba, votes, shown, outcome, code, state
         FROM labels CROSS JOIN events USING (key) WHERE key"""
-    found = {row[0]: row for row in tables.select(ledger.db, query, keys)}
+    found = {row[0]: row for row in select(ledger.db, query, keys)}
     _, rows, proba, votes, times, *stored = zip(*(found[key] for key in keys), strict=True)
     labelled = dict(zip(keys, map(Labelled.read, *stored), strict=True))
     undone, position = ledger.record.undone, ledger.tx.position + 1
@@ -38,10 +39,11 @@ def teach(ledger: Ledger, keys: Sequence[int], in_turn: Collection[int] = ()) ->
         events.coded(ledger, replaced) if max(replaced) >= 0 else None,
         observed=True,
     )
+    # NaN stands for a class that was not known, and `fmax` turns it into 0.
     answers = stacked(proba, "<f8", len(ledger.figures), np.nan)
     columns = np.flatnonzero(~np.isnan(answers).all(axis=0))
     classes = [ledger.state.classes[code] for code in columns.tolist()]
-    served = Served(classes, np.nan_to_num(answers[:, columns]), np.array(times, np.float64))
+    served = Served(classes, np.fmax(answers[:, columns], 0), np.array(times, np.float64))
     ledger.tx.append(Learn(examples, served))
     ledger.put(labelled)
     return len(keys)

@@ -14,7 +14,7 @@ from sdstream_daemon.labels import tables
 from sdstream_daemon.labels.ledger import FIGURES, State, stacked
 from sdstream_daemon.labels.tables import EXPIRED, HELD, LEARNED
 from sdstream_daemon.storage.records import Record
-from sdstream_daemon.storage.store import Db, scalar
+from sdstream_daemon.storage.store import Db, scalar, select
 
 REVIEW_STEP = 2048  # events that one query goes through
 
@@ -31,7 +31,7 @@ def describe(db: Db, record: Record, keys: Sequence[int]) -> list[codec.Message]
     state = State.of(record)
     query = """SELECT key, id, x, proba, shown, revision, reasons, outcome
         FROM events LEFT JOIN labels USING (key) WHERE key"""
-    found = {row[0]: _event(record, state, *row) for row in tables.select(db, query, keys)}
+    found = {row[0]: _event(record, state, *row) for row in select(db, query, keys)}
     return [found[key] for key in keys if key in found]
 
 

@@ -18,7 +18,7 @@ from sdstream_daemon.labels.ledger import Labelled, Ledger, Place, opened
 from sdstream_daemon.labels.tables import Given, Outcome, Taught
 from sdstream_daemon.storage import log, records
 from sdstream_daemon.storage.entries import Mark
-from sdstream_daemon.storage.store import Db, run_script, scalar
+from sdstream_daemon.storage.store import Db, run_script, scalar, select
 from sdstream_daemon.storage.transaction import Transaction
 
 STEP = 2048
@@ -58,7 +58,7 @@ def _move(ledger: Ledger, cursor: int, paused_at: float | None) -> None:
         _remember(ledger, rows)
         query_earlier = "SELECT labelled, label, weight, n FROM old_labels WHERE n"
         earlier = defaultdict(list)
-        for *label, n in sorted(tables.select(db, query_earlier, [row[0] for row in rows])):
+        for *label, n in sorted(select(db, query_earlier, [row[0] for row in rows])):
             earlier[n].append(label)
         labelled = {}
         for key, (n, _, _, was, y, weight, at, learned, *_) in enumerate(rows, first):

@@ -103,7 +103,7 @@ def _move_cursor(ledger: Ledger, may_search: bool) -> list[tuple[int, int]]:
     if stretch.is_last:
         if is_blocked:
             _wait(ledger)
-    elif n_passed or not is_blocked:
+    elif 2 * n_passed >= len(stretch.keys):  # the next step will get further, so it pays for itself
         state.busy, state.n_searched = True, 0
     elif may_search:
         state.scout, state.busy = Place(int(stretch.keys[-1]), walked.tobytes()), True

@@ -83,13 +83,15 @@ class Stretch:
         self.keys, self.codes = np.array(keys, np.int64)[rows], np.array(codes, np.int64)[rows]
         self.states = [states[i] for i in rows.tolist()]  # not true for a row that has no label yet
         self._ledger, self._delays = ledger, Delays(ledger)
-        self._gaps = np.diff(self.keys, prepend=walked) - 1
+        self._gaps = self.keys - 1
+        self._gaps[:1] -= walked
+        self._gaps[1:] -= self.keys[:-1]
         self._ages = ledger.clock.now - np.array(times, np.float64)[rows]
         least_age = float(self._delays.least_age)
         self.provisional = least_age if len(rows) and least_age > self._ages[-1] else 0.0
         self.is_last |= bool(self.provisional)  # later rows are younger still
         n_classes = len(ledger.figures)
-        self._own = np.nan_to_num(stacked(proba, "<f8", n_classes, 0)[rows], copy=False)
+        self._own = np.fmax(stacked(proba, "<f8", n_classes, 0)[rows], 0)  # NaN becomes 0
         self._around = stacked(around, "<f4", n_classes, 0)[rows].astype(np.float64)
         if n_classes > len(known := set(ledger.record.classes)):  # a rollback took some away
             is_gone = [label not in known for label in state.classes]

@@ -1,8 +1,6 @@
 """The tables of events and of their labels."""
 
-from collections.abc import Iterator, Sequence
-from itertools import chain
-from typing import Any
+from collections.abc import Sequence
 
 import msgspec
 
@@ -41,7 +39,6 @@ CREATE INDEX held_labels ON labels (code, key) WHERE state & {HELD};
 """
 
 NUMBER_BITS = 40
-MAX_VARIABLES = 999  # in one statement, in older releases of SQLite
 
 
 def keys_of(model: int) -> tuple[int, int]:
@@ -49,41 +46,9 @@ def keys_of(model: int) -> tuple[int, int]:
     return model << NUMBER_BITS, ((model + 1) << NUMBER_BITS) - 1
 
 
-def insert(db: Db, statement: str, rows: Sequence[Sequence[Any]]) -> int:
-    """Run `statement VALUES …` for many rows. Returns how many rows it changed.
-
-    `executemany` would give up the GIL for each row, and then have to wait for it.
-    """
-    if not rows:
-        return 0
-    marks = f"({','.join('?' * len(rows[0]))})"
-    return sum(
-        db.execute(f"{statement} VALUES {','.join([marks] * len(part))}", [*chain(*part)]).rowcount
-        for part in _parts(rows, MAX_VARIABLES // len(rows[0]))
-    )
-
-
-def select(db: Db, query: str, wanted: Sequence[Any], *values: Any) -> list[Any]:
-    """The rows of `query IN (wanted)`."""
-    return [
-        row
-        for part in _parts(wanted, MAX_VARIABLES - len(values))
-        for row in db.execute(f"{query} IN ({','.join('?' * len(part))})", (*values, *part))
-    ]
-
-
 def delete(db: Db, after: int, last: int) -> None:
     for table in "events", "labels":
         db.execute(f"DELETE FROM {table} WHERE key > ? AND key <= ?", (after, last))
-
-
-def _parts(items: Sequence[Any], most: int) -> Iterator[Sequence[Any]]:
-    """Parts whose lengths are powers of 2, so that few statements are compiled and all are kept."""
-    start = 0
-    while start < len(items):
-        size = 1 << (min(most, len(items) - start).bit_length() - 1)
-        yield items[start : start + size]
-        start += size
 
 
 class Given(msgspec.Struct, array_like=True):

@@ -3,8 +3,8 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Set
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Set
+from contextlib import contextmanager, suppress
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -19,7 +19,7 @@ from sdstream_daemon.labels.ledger import FIGURES, Ledger, Redo, State, opened
 from sdstream_daemon.models.model import Model
 from sdstream_daemon.models.registry import Registry
 from sdstream_daemon.storage.records import Record, Span
-from sdstream_daemon.storage.store import Db, scalar
+from sdstream_daemon.storage.store import Db, scalar, select
 from sdstream_daemon.storage.transaction import Transaction
 
 # A write waits this long for the rows that it releases; the rest are learned after its reply.
@@ -31,7 +31,15 @@ TICK_SECONDS = 3600.0  # a reboot costs a model's clock at most this much of the
 _working: WeakKeyDictionary[Model, asyncio.Task[None]] = WeakKeyDictionary()
 
 
-def schedule(registry: Registry, model: Model, ledger: Ledger) -> None:
+@contextmanager
+def ledger_of(registry: Registry, model: Model, tx: Transaction) -> Iterator[Ledger]:
+    """The ledger of a served model. Whatever work the transaction leaves is done after it."""
+    with opened(tx, model.estimator.history is not None) as ledger:
+        yield ledger
+        _schedule(registry, model, ledger)
+
+
+def _schedule(registry: Registry, model: Model, ledger: Ledger) -> None:
     """Once this transaction is committed, set when the model's events next need attention."""
     state = ledger.state
     wait = state.due - ledger.clock.now
@@ -70,9 +78,8 @@ def start_work(registry: Registry, model: Model) -> asyncio.Task[None]:
 
 async def _step(registry: Registry, model: Model, thorough: bool = False) -> None:
     def change(tx: Transaction) -> None:
-        with opened(tx) as ledger:
+        with ledger_of(registry, model, tx) as ledger:
             order.advance(ledger, thorough or not ledger.state.busy)
-            schedule(registry, model, ledger)
 
     if model.record.labels and not model.damage:
         await registry.transact(model, change)
@@ -156,5 +163,5 @@ def erase_some(
         with opened(tx) as ledger:
             ledger.count(erased, -1)
         for table in "events", "labels":
-            tables.select(tx.db, f"DELETE FROM {table} WHERE key", [key for key, _, _ in erased])
+            select(tx.db, f"DELETE FROM {table} WHERE key", [key for key, _, _ in erased])
     return len(erased), found[-1][0], len(found) < ageing.STEP
