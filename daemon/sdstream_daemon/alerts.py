@@ -3,11 +3,13 @@
 import asyncio
 import math
 import time
+from contextlib import suppress
 from functools import partial
 
 from sdstream.alerts.monitor import Alert
 from sdstream.alerts.profile import saved_name
 from sdstream.protocol import codec
+from sdstream.protocol.errors import DaemonError
 from sdstream_daemon.faults import log
 from sdstream_daemon.labels.report import report
 from sdstream_daemon.models.model import Model
@@ -16,12 +18,11 @@ from sdstream_daemon.models.registry import Registry
 from sdstream_daemon.storage.store import get_meta, set_meta
 
 PROCESSOR_SHARE = 0.03  # of one core, for the checks that nobody asked for
-WORTH_CHECKING = 100  # rows; fewer wait for a sweep
-SWEEP_SECONDS = 5.0
+LEAST_REST_SECONDS = 2.0
 META_NAME = "alerts"
 
 
-async def check(model: Model) -> float:
+async def _check(model: Model) -> float:
     """Bring the model's alerts up to date. Returns the processor time that it took."""
 
     def announce(alert: Alert, is_on: bool) -> None:
@@ -39,12 +40,28 @@ async def check(model: Model) -> float:
     return await in_thread(timed, report(model.record)["stalled"])
 
 
-async def check_busy(registry: Registry, most_seconds: float = math.inf) -> float:
-    """Check the models that have many new rows, until this much time is spent. Returns that."""
+async def check(registry: Registry, model: Model) -> None:
+    """An alert that someone has been shown is on the disk."""
+    before = [alert[:3] for alert in model.monitor.alerts]
+    await _check(model)
+    if before != [alert[:3] for alert in model.monitor.alerts]:
+        with suppress(DaemonError):  # a full disk must not hide the alerts
+            await save(registry)
+
+
+async def check_all(registry: Registry, most_seconds: float = math.inf) -> float:
+    """Check the models that have news, until this much processor time is spent. Returns that."""
     spent = 0.0
     for model in list(registry.models.values()):
-        if model.monitor.unchecked_rows >= WORTH_CHECKING and spent < most_seconds:
-            spent += await check(model)
+        began, monitor = time.thread_time(), model.monitor
+        was_stalled = any(alert.kind == "stalled" for alert in monitor.alerts)
+        has_news = monitor.unchecked_rows or was_stalled != bool(report(model.record)["stalled"])
+        spent += time.thread_time() - began
+        if has_news:
+            spent += await _check(model)
+        if spent > most_seconds:
+            break
+        await give_way()
     return spent
 
 
@@ -57,7 +74,6 @@ class Watcher:
 
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
-        self._swept = -math.inf
         self._saved = _packed(registry)
 
     async def recall(self) -> None:
@@ -71,23 +87,11 @@ class Watcher:
                 ]
 
     async def watch(self) -> None:
-        registry = self._registry
-        spent = await check_busy(registry)
-        if time.monotonic() > self._swept + SWEEP_SECONDS:
-            for model in list(registry.models.values()):
-                began, monitor = time.thread_time(), model.monitor
-                was_stalled = any(alert.kind == "stalled" for alert in monitor.alerts)
-                is_due = monitor.unchecked_rows or was_stalled != bool(
-                    report(model.record)["stalled"]
-                )
-                spent += time.thread_time() - began
-                spent += await check(model) if is_due else 0
-                await give_way()
-            self._swept = time.monotonic()
-        if (packed := _packed(registry)) != self._saved:
-            await save(registry)
+        spent = await check_all(self._registry)
+        if (packed := _packed(self._registry)) != self._saved:
+            await save(self._registry)
             self._saved = packed
-        await asyncio.sleep(spent / PROCESSOR_SHARE)
+        await asyncio.sleep(max(spent / PROCESSOR_SHARE, LEAST_REST_SECONDS))
 
 
 def _packed(registry: Registry) -> bytes:

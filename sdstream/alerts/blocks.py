@@ -5,6 +5,7 @@ import zlib
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 import numpy as np
@@ -20,6 +21,7 @@ Values: TypeAlias = NDArray[np.float32]
 
 BLOCK_ROWS = 500
 MOST_FEATURES = 512
+SMALL_TABLE = 8  # rows, up to which reading them as dicts is quicker
 HASH_MASK = 2**24 - 1  # the integers that a float32 holds exactly
 LARGEST = 1e18  # so that squares of float32 stay finite
 
@@ -96,14 +98,14 @@ def last_rows(batches: Iterable[Rows], most: int) -> list[Rows]:
             break
         rows = batch[-most:] if len(batch) > most else batch
         most -= len(rows)
-        if isinstance(rows, Table) and len(rows) > len(rows.names):
+        if isinstance(rows, Table) and (len(rows) > SMALL_TABLE or len(rows.names) > MOST_FEATURES):
             kept.append(rows)
             continue
         if isinstance(rows, Table):
             rows = [dict.fromkeys(rows.names) | rows.row(i) for i in range(len(rows))]
         if not kept or not isinstance(kept[-1], list):
             kept.append([])
-        kept[-1].extend(reversed(rows))  # type: ignore[union-attr]
+        kept[-1].extend(map(_narrowed, reversed(rows)))  # type: ignore[union-attr]
     return [rows if isinstance(rows, Table) else rows[::-1] for rows in reversed(kept)]
 
 
@@ -137,6 +139,10 @@ def read_block(rows: Rows, codes: Collection[Name]) -> Block:
         if table is not batch and not isinstance(rows, Table):
             kinds[(kinds == NULL) & [name not in row for row in rows]] = ABSENT
     return block
+
+
+def _narrowed(row: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    return row if len(row) <= MOST_FEATURES else dict(islice(row.items(), MOST_FEATURES))
 
 
 def _commonest(counts: Counter[Name]) -> list[Name]:

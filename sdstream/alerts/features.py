@@ -202,7 +202,7 @@ def _described(which: Distance, distance: float, usual: Summary, now: Summary) -
         return "shifted", f"has shifted: at least {distance:.0%} of the rows changed category"
     scale = _scale(usual, now)
     old_deciles, new_deciles = (
-        np.quantile(s.numbers, DECILES, method="lower") for s in (usual, now)
+        np.quantile(s.numbers.astype(float), DECILES, method="lower") for s in (usual, now)
     )
     moves = new_deciles - old_deciles
     if np.abs(new_deciles / scale - old_deciles).sum() <= np.abs(moves - np.median(moves)).sum():

@@ -101,7 +101,8 @@ class Scoreboard:
             What the two `Baselines` said, for a caller that withholds labels for a while.
             By default they know every label scored earlier.
         """
-        n = len(labels)
+        if not (n := len(labels)):
+            return
         with self._lock:
             for label in classes:
                 self._numbers.setdefault(label, len(self._numbers))

@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from sdstream import SDClassifier
 from sdstream_cli.main import main
 from sdstream_client import Client
-from tests.daemons import Daemon, eventually
+from tests.daemons import ForkedDaemon, eventually
 
 RULES = Path(__file__).parents[2] / "prometheus"
 AMOUNT = 'amount "[b]\\\x1b[2J\n'  # a name that a page, a terminal or a log could misread
@@ -32,7 +32,9 @@ def orders(n, seed, scale=1):
 
 @pytest.fixture(scope="module")
 def daemon(tmp_path_factory):
-    with Daemon(tmp_path_factory.mktemp("daemon"), "--seed", 1, "--metrics", "127.0.0.1:0") as up:
+    with ForkedDaemon(
+        tmp_path_factory.mktemp("daemon"), "--seed", 1, "--metrics", "127.0.0.1:0"
+    ) as up:
         yield up
 
 
@@ -94,6 +96,9 @@ def test_an_alert_shows_everywhere_outlives_a_kill_and_clears(daemon):
         assert daemon.log().count("alert (rescaled):") == 1
         assert daemon.log().count("has cleared") == 2
         assert samples(daemon, "sdstream_model_alerts", model="shop")[0].value == 0
+        for row in orders(200, 3)[0].to_dict("records"):
+            client.predict_one(row | {"country": None})
+        assert [alert["kind"] for alert in client.stats()["alerts"]] == ["missing"]
 
 
 def test_events_are_watched_and_scored_once_on_their_day(daemon):

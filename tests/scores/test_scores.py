@@ -83,7 +83,9 @@ def test_a_mistyped_label_does_not_end_the_ranking():
 
 
 def test_rows_without_an_answer_are_counted_apart():
-    assert Scoreboard().report()["accuracy"] is None
+    empty = Scoreboard()
+    empty.update([], np.zeros((0, 0)), Coded.of([]))
+    assert empty.report()["accuracy"] is None
     proba, truth = answers(3000, [2, 1])
     board = scored("ab", np.zeros((1000, 2)), truth[:1000])
     board.update([], np.zeros((1, 0)), Coded.of(["a"]))

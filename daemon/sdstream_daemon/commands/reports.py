@@ -36,7 +36,7 @@ async def list_models(registry: Registry, request: Request) -> codec.Message:
 @handles(ops.Stats)
 async def stats(registry: Registry, request: Request) -> codec.Message:
     model = registry.find(request.model, sound=False)
-    await alerts.check(model)
+    await alerts.check(registry, model)
     description, scores = await described(model), await in_thread(model.monitor.scores.report)
     return {
         "classes": list(model.estimator.classes),

@@ -122,7 +122,7 @@ class Figures(Collector):
 
     async def _gather(self) -> tuple[list[Metric], list[tuple[Model, Any]]]:
         """What only the event loop may read."""
-        await alerts.check_busy(self._registry, REFRESH_SECONDS)
+        await alerts.check_all(self._registry, REFRESH_SECONDS)
         models, sizes, never = (
             list(self._registry.models.values()),
             self._sizes,
