@@ -7,12 +7,12 @@ from click.testing import CliRunner
 
 from sdstream_cli.main import main
 from sdstream_client import Client
-from tests.daemons import Daemon
+from tests.daemons import ForkedDaemon
 
 
 @pytest.fixture(scope="module")
 def daemon(tmp_path_factory):
-    with Daemon(tmp_path_factory.mktemp("daemon"), "--seed", 1) as running:
+    with ForkedDaemon(tmp_path_factory.mktemp("daemon"), "--seed", 1) as running:
         yield running
 
 

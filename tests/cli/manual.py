@@ -1,4 +1,4 @@
-"""Runs the examples of the tutorial and the commands page against a daemon of their own.
+"""Runs the examples of the pages that show commands against a daemon of their own.
 
 `python -m tests.cli.manual` writes what they print back into the pages.
 """
@@ -10,15 +10,18 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.daemons import Daemon
+from tests.daemons import ForkedDaemon
 
-PAGES = [Path(__file__).parents[2] / "docs" / name for name in ("tutorial.md", "commands.md")]
+PAGES = [
+    Path(__file__).parents[2] / "docs" / name
+    for name in ("tutorial.md", "commands.md", "backtests.md")
+]
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.M | re.S)
 
 
 def rerun(folder):
     """Each page's text, with the output that its commands give today."""
-    with Daemon(folder / "daemon", "--seed", 1) as daemon:
+    with ForkedDaemon(folder / "daemon", "--seed", 1) as daemon:
         env = os.environ | {"SDSTREAM_ENDPOINT": daemon.endpoint, "XDG_STATE_HOME": str(folder)}
         env["TZ"] = "UTC"
         sdstream = f'sdstream() {{ "{sys.executable}" -m sdstream_cli "$@"; }}; '

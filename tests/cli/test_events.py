@@ -147,6 +147,17 @@ def test_a_pipe_is_answered_line_by_line_and_outlives_a_bad_line(run, client):
     assert client.lookup(7)["labels"][-1]["label"] is True
 
 
+def test_a_queue_may_deliver_a_line_twice_but_not_another_row_under_its_id(run, client):
+    ids_and_values = [(1, 1), (1, 1), (2, 1), (1, 5), ("\ud800", 1), ("a" * 999, 1), (3, 1)]
+    text = "".join(json.dumps({"id": i, "x": x}) + "\n" for i, x in ids_and_values)
+    result = run("predict - --id id --remember --follow", input=text)
+    assert [(a["id"], a["prediction"]) for a in lines_of(result.stdout)] == [
+        (i, None) for i in "1123"
+    ]
+    assert sorted(re.findall(r"line (\d) is passed over", result.stderr)) == ["4", "5", "6"]
+    assert client.stats()["rows_waiting"] == 3
+
+
 def test_a_followed_stream_teaches_what_its_file_does_except_for_bad_lines(run, client, orders):
     texts = [json.dumps(order) for order in orders]
     run(f"learn - -t y --id id {EVENTS} -m file", input="\n".join(texts))

@@ -12,7 +12,7 @@ import pytest
 
 import sdstream
 from sdstream_client import Client
-from tests.daemons import Daemon, eventually
+from tests.daemons import ForkedDaemon, eventually
 
 LEARN = "learn orders.csv --target y --id id --ignore time"
 
@@ -128,7 +128,7 @@ def test_a_backup_starts_a_daemon_with_the_same_model_and_waiting_rows(run, clie
     run("backup copy/state")
     assert Path("copy/state").stat().st_mode & 0o077 == 0
     assert "not empty" in run("backup copy/state", code=2).stderr
-    with Daemon(Path("copy").resolve()) as restored, Client(restored.endpoint) as twin:
+    with ForkedDaemon(Path("copy").resolve()) as restored, Client(restored.endpoint) as twin:
         assert twin.export_model() == client.export_model()
         twin.label("late", "ok")
 

@@ -8,8 +8,8 @@ import click
 
 from sdstream.errors import InputError
 from sdstream.inputs.batches import Batch, read_batch
-from sdstream.inputs.rows import Label, Row, read_row, read_text, read_weight
-from sdstream.protocol.values import read_id
+from sdstream.inputs.rows import Label, Row, read_label, read_row, read_text, read_weight
+from sdstream.protocol.errors import IdConflictError
 from sdstream_cli.failures import Failure, explained, interrupt_deferred, listed, note
 from sdstream_cli.files.cells import read_class, text_id
 from sdstream_cli.files.formats.base import LINE_BYTES, fold, is_within
@@ -25,7 +25,7 @@ class Line(NamedTuple):
     number: int
     x: Row
     id: str
-    y: Label
+    y: Label | None
     w: float
 
 
@@ -49,7 +49,7 @@ def follow(
         """A batch is refused whole, so it is halved until the line at fault stands alone."""
         try:
             answer(lines)
-        except InputError as error:
+        except (InputError, IdConflictError) as error:
             if len(lines) == 1:
                 return pass_over(lines[0].number, error)
             send(lines[: len(lines) // 2])
@@ -87,7 +87,7 @@ def batch_of(lines: list[Line]) -> Batch:
     return read_batch([line.x for line in lines])
 
 
-def labels_of(lines: list[Line]) -> tuple[list[Label], list[float] | None]:
+def labels_of(lines: list[Line]) -> tuple[list[Label | None], list[float] | None]:
     """With their weights, unless each is 1."""
     weights = [line.w for line in lines]
     return [line.y for line in lines], None if set(weights) == {1.0} else weights
@@ -128,14 +128,16 @@ class _LineReader:
         parts: dict[str, Any] = {}
         self._sort(event, "", x, parts)
         options = self._options
-        if options.id and not (row_id := text_id(parts.get("id"))):
+        row_id = text_id(parts.get("id"))
+        if options.id and not read_label(row_id):  # which also refuses what is not Unicode
             raise InputError(f"it has no {options.id!r}")
         y = read_class(parts.get("y"), self._classes)
         if options.target and y is None:
             raise InputError(f"it has no label in {options.target!r}")
         w = parts.get("w") if options.weight else 1.0
-        w = read_weight(read_text(w) if isinstance(w, str) else w)
-        return Line(number, read_row(x), read_id(row_id) if options.id else "", y, w)  # type: ignore[arg-type]
+        return Line(
+            number, read_row(x), row_id, y, read_weight(read_text(w) if type(w) is str else w)
+        )
 
     def _sort(
         self, event: dict[str, Any], stem: str, x: dict[str, Any], parts: dict[str, Any]

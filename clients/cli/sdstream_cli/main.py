@@ -34,6 +34,9 @@ COMMANDS: dict[str, str] = {
     "cluster": "Run daemons on several machines.",
 }
 
+# At Python's usual 700, a quarter of the time that importing numba takes goes to collecting.
+OBJECTS_PER_COLLECTION = 200_000
+
 
 class LazyGroup(click.Group):
     """Imports a subcommand's module only when that subcommand is asked for."""
@@ -60,8 +63,11 @@ class LazyGroup(click.Group):
 
 @click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="sdstream")
-def main() -> None:
+@click.pass_context
+def main(ctx: click.Context) -> None:
     """A classifier that keeps learning while it serves."""
+    if ctx.invoked_subcommand != "serve":  # whose requests must not wait for a long collection
+        gc.set_threshold(OBJECTS_PER_COLLECTION)
     # Collecting numba's and Arrow's objects at exit takes longer than many a command.
     atexit.register(gc.freeze)
     if os.getpid() == 1:  # a container's first process gets no signal that it has no handler for

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-Command = Callable[..., None]
+from sdstream_cli.connection import Command
 
 DEFAULT_SEED = 1
 
