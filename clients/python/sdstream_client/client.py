@@ -29,6 +29,7 @@ class SharedConnection(Connection):
         self._bell: tuple[socket.socket, socket.socket] | None = None  # wakes the driver
         self._poller: zmq.Poller | None = None
         self._is_polling = False
+        self._is_shared = False  # whether two threads have ever waited at once
 
     def wait(self, call: Call) -> None:
         try:
@@ -75,8 +76,13 @@ class SharedConnection(Connection):
     def _drive(self, call: Call) -> None:
         try:
             dealer = self.flush()
-            bell = (self._bell or self._make_bell())[0]
+            if call.outcome is None and not self._is_shared:
+                try:  # noqa: SIM105
+                    self.receive(dealer.socket.recv())  # which is quicker than polling first
+                except zmq.Again:
+                    pass
             while call.outcome is None:
+                bell = (self._bell or self._make_bell())[0]
                 poller = self._poller or self._make_poller(dealer.socket, bell)
                 self._is_polling = True
                 ready = poller.poll(0 if self.has_work else TICK * 1000)
@@ -106,6 +112,7 @@ class SharedConnection(Connection):
         return self._poller
 
     def _sleep(self, call: Call) -> None:
+        self._is_shared = True
         alarm = threading.Lock()
         alarm.acquire()
         self._sleepers[call] = alarm

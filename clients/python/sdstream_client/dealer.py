@@ -16,6 +16,7 @@ Socket: TypeAlias = "zmq.Socket[bytes]"
 
 # A daemon that dies while greeting us looks like one with other keys, so we try again.
 FAILED_HANDSHAKES = 3
+PROMPT_MS = 1  # how long `recv` waits
 
 _REJECTED = zmq.EVENT_HANDSHAKE_FAILED_AUTH
 _MISMATCH = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
@@ -44,7 +45,7 @@ class Dealer:
 
     def _open(self) -> None:
         self.socket = socket = context(os.getpid()).socket(zmq.DEALER)
-        socket.sndtimeo = 0
+        socket.sndtimeo, socket.rcvtimeo = 0, PROMPT_MS
         # Under socket activation the connection is made at once, and the daemon greets when ready.
         socket.handshake_ivl = 0
         if self.endpoint.startswith("tcp:"):
