@@ -24,6 +24,7 @@ from sdstream.protocol.values import (
     Name,
     Reasons,
     Row,
+    ShortText,
     Top,
     Values,
     Weight,
@@ -86,8 +87,8 @@ class Once(msgspec.Struct, frozen=True):
     `digest` stands for the batch's whole content. The model learns no part of the batch twice.
     """
 
-    name: Id
-    digest: Id
+    name: ShortText
+    digest: ShortText
     offset: Count = 0
 
 

@@ -152,3 +152,4 @@ Weights = Annotated[batches.Floats, Wire(codec.unpack_weights, _array_of(_WEIGHT
 Ids = Annotated[list[str], Wire(_read_ids, _array_of(_ID, "One a row."))]
 Values = Annotated[list[Any], Wire(_read_array, _array_of(float | bool | str, "Of the feature."))]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+ShortText = Annotated[str, Meta(max_length=rows.MAX_NAME)]

@@ -10,7 +10,8 @@ import pytest
 
 import sdstream
 from sdstream.protocol import errors, limits
-from sdstream.protocol.operations import OPERATIONS
+from sdstream.protocol.operations import OPERATIONS, VARIANTS
+from sdstream_daemon.commands import handlers
 from tests.daemon import malformed
 from tests.daemon.measures import stream
 from tests.daemons import Plain, Refused
@@ -62,6 +63,36 @@ def test_labels_keep_their_type_and_a_date_may_be_text_or_an_extension(call):
     answer = call("predict", x={"t": "2024-01-27"})
     assert answer["label"] is True
     assert call("predict", x={"t": msgpack.ExtType(1, struct.pack("<d", 1706313600))}) == answer
+    assert call("predict", x={"t": msgpack.Timestamp(1706313600)}, id=1) == answer
+    assert call("lookup", id=1)["x"] == {"t": msgpack.ExtType(1, struct.pack("<d", 1706313600))}
+    with pytest.raises(Refused, match="bad_request"):
+        call("predict", x={"t": msgpack.Timestamp(2**62)})
+
+
+def test_maps_and_lists_in_a_row_become_features_up_to_the_limit_on_nesting(call):
+    x = {"shop": {"town": "Cork"}, "tags": ["new"], "at": [5, 6]}
+    call("predict_many", X=[x, x], ids=[1, 2])
+    call("predict", x=x, id=3)
+    flat = {"shop.town": "Cork", "tags.new": 1, "at.0": 5, "at.1": 6}
+    assert call("lookup", id=2)["x"] == call("lookup", id=3)["x"] == flat
+    for _ in range(limits.MAX_DEPTH):
+        x = {"in": x}
+    with pytest.raises(Refused, match=r"^limit: .*nested"):
+        call("predict", x=x)
+
+
+def test_requests_in_one_frame_are_each_answered(call):
+    requests = [call.pack("learn", x=ROW, y=y) for y in (0, 0.5, 1)]
+    call.socket.send(b"\x93" + b"".join(requests))
+    replies = []
+    while len(replies) < 3:
+        replies += call.receive()
+    assert {reply["seq"]: "result" in reply for reply in replies} == {1: True, 2: False, 3: True}
+
+
+def test_each_kind_of_request_has_a_handler():
+    forms = [*OPERATIONS.values(), *(form for _, form in VARIANTS.values())]
+    assert handlers().keys() == {form.kind for form in forms}
 
 
 def test_only_a_write_creates_a_model_and_the_error_lists_the_names(call):

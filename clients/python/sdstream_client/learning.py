@@ -257,7 +257,7 @@ class Learning(BaseClient):
         route = self._router.to_writer if writes else self._router.to_any
         request["model"] = self.model
         if once is not None:
-            request["once"] = {"name": read_id(once), "digest": rows.digest(chunks)}
+            request["once"] = {"name": str(once), "digest": rows.digest(chunks)}
         return (
             yield from route(self.model, lambda link: pipeline(link, request, rows, chunks, writes))
         )

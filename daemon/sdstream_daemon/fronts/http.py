@@ -14,7 +14,7 @@ from aiohttp import hdrs, web
 
 from sdstream.protocol import errors, jsonform, limits
 from sdstream.protocol.codec import Message
-from sdstream.protocol.operations import OPERATIONS, Import
+from sdstream.protocol.operations import OPERATIONS, Export, Import
 from sdstream_daemon.dispatch import Caller, Dispatcher, describe
 from sdstream_daemon.faults import StartError, log
 from sdstream_daemon.fronts.endpoints import is_local
@@ -153,14 +153,16 @@ def _message(model: str, op: str, key: str | None, body: bytes) -> Message:
     """An idempotency key becomes a client of its own, whose `seq` stands for the body."""
     limits.check_size(len(body))
     fields = jsonform.decode(body)
-    client, seq = None, 0
+    kind, client, seq = OPERATIONS[op].kind, None, 0
+    is_transfer = kind.transfer or kind is Import
+    if key is None and is_transfer and (kind is not Export or fields.get("pieces")):
+        raise errors.BadRequestError(f"the steps of a transfer need one {KEY_HEADER} to name it")
     if key is not None:
         if not 0 < len(key) <= limits.MAX_ID_LENGTH:
             raise errors.BadRequestError(
                 f"an {KEY_HEADER} must have 1 to {limits.MAX_ID_LENGTH} characters"
             )
-        kind = OPERATIONS[op].kind
-        scope = ascii((model, "" if kind.transfer or kind is Import else op, key))
+        scope = ascii((model, "" if is_transfer else op, key))
         client = hashlib.sha256(scope.encode()).digest()[:16]
         content = hashlib.sha256(op.encode() + msgspec.json.encode(fields, order="sorted"))
         seq = int.from_bytes(content.digest()[:7])
