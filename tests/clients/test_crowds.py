@@ -4,6 +4,7 @@ import asyncio
 import os
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import msgpack
@@ -86,3 +87,33 @@ def test_one_bad_call_among_those_sent_together_fails_alone(served, client):
 
     assert [i for i, outcome in enumerate(asyncio.run(scenario())) if outcome] == [20]
     assert client.stats()["rows_learned"] == 49
+
+
+def test_threads_that_share_a_client_ride_out_a_restart_exactly_once(served, client):
+    def work(number):
+        for i in range(20):
+            client.learn_one({"a": i}, number % 2)
+            assert client.lookup(0)["id"] == "0"
+
+    client.predict_one({"a": 0}, id=0)
+    with ThreadPoolExecutor(16) as threads:
+        done = threads.map(work, range(16))
+        eventually(lambda: client.stats()["rows_learned"] > 50)
+        served.kill()
+        served.start()
+        list(done)
+    assert client.stats()["rows_learned"] == 320
+
+
+def test_a_cancelled_write_is_not_sent_when_the_daemon_returns(served, client):
+    async def scenario():
+        remote = AsyncClient(served.endpoint, client.model, timeout=120)
+        await remote.learn_one({"a": 1}, "kept")
+        served.kill()
+        patient = asyncio.create_task(remote.learn_one({"a": 2}, "kept"))
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(remote.learn_one({"a": 3}, "cancelled"), 0.2)
+        await asyncio.gather(asyncio.to_thread(served.start), patient)
+        return await remote.classes(), (await remote.stats())["rows_learned"]
+
+    assert asyncio.run(scenario()) == (["kept"], 2)
