@@ -47,7 +47,6 @@ async def erase(registry: Registry, request: ops.Erase) -> Message:
 
     await in_thread(model.monitor.erase, request.feature, request.values)  # it kept its alerts
     await alerts.save(registry)
-    registry.transfers.end_those_of(model.name)
     await registry.store.run(partial(_forget_replies, request))
     async with registry.snapshots.alone():  # a backup in progress keeps old files and old pages
         await in_thread(registry.store.scrub)

@@ -14,6 +14,7 @@ import numpy as np
 
 from sdstream.alerts.monitor import Monitor
 from sdstream.estimator.base import Answers, Estimator
+from sdstream.history.history import History
 from sdstream.inputs.batches import Batch, Floats
 from sdstream.inputs.examples import Examples, Votes
 from sdstream.inputs.rows import Label, Name
@@ -128,7 +129,7 @@ class Model:
 
     @property
     def revision(self) -> str:
-        ahead = self.logged - self.position if self.estimator.history is not None else 0
+        ahead = self.logged - self.position if self.history is not None else 0
         return f"{self.lineage}-{self.position}" + (f"+{ahead}" if ahead else "")
 
     # Calling the estimator
@@ -192,9 +193,14 @@ class Model:
 
     # The history. The caller holds the model's gate.
 
+    @property
+    def history(self) -> History | None:
+        history: History | None = self.estimator.history
+        return history
+
     async def observe(self, batch: Batch) -> Batch:
         """Count events for the write in progress, and return them with their history features."""
-        if (history := self.estimator.history) is None or not len(batch):
+        if (history := self.history) is None or not len(batch):
             return batch
         if self.spoiled:  # the write will be refused, but the error can carry its prediction
             return await self.call(history.read, batch)
@@ -205,7 +211,7 @@ class Model:
 
     async def backfill(self, examples: Examples) -> Examples:
         """The same for labelled rows that never were events."""
-        if (history := self.estimator.history) is None or self.spoiled or not len(examples):
+        if (history := self.history) is None or self.spoiled or not len(examples):
             return examples
         history.check(examples.batch)
         self.unlogged.append(Backfill(examples))
@@ -213,7 +219,7 @@ class Model:
 
     async def tell_history(self, entry: Entry) -> None:
         """Apply a committed entry."""
-        if (history := self.estimator.history) is not None:
+        if (history := self.history) is not None:
             match entry:
                 case Observe():
                     await self.call(history.observe, entry.batch)

@@ -211,7 +211,6 @@ async def drop(registry: Registry, request: Request | None, model: Model) -> Non
     del registry.models[model.name]
     registry.add_default()
     registry.drops += 1
-    registry.transfers.end_those_of(model.name)
     await registry.snapshots.remove(snapshot.file for snapshot in listed)
 
 

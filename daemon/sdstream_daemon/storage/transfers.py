@@ -57,9 +57,6 @@ class Transfers:
         # The file closes with its last reference, which a thread may still hold.
         self._open.pop((client, model), None)
 
-    def end_those_of(self, model: str) -> None:
-        self._end_all([key for key in self._open if key[1] == model])
-
     def expire(self) -> None:
         now = time.monotonic()
         self._end_all([key for key, transfer in self._open.items() if transfer.expires < now])
