@@ -54,6 +54,8 @@ class Observing(Estimator):
         ignored = self._columns.ignored | counts | {EVENT_NUMBER}
         self._columns = Columns([*self.categorical, *self.entities], ignored)
         self._served = Served(self.n_served)
+        # The last event as it was returned and as it was read. It is usually predicted next.
+        self._latest: tuple[dict[Any, Any], Row] = {EVENT_NUMBER: np.nan}, {}
 
     def observe_one(self, x: Any) -> dict[Any, Any]:
         """Count an event. Returns `x` with its history's features as of now, and its number.
@@ -68,7 +70,10 @@ class Observing(Estimator):
             Estimator._answer(self, event)
             added = {name: event[name] for name in islice(event, len(row), None)}
             added[EVENT_NUMBER] = self._served.add_one(self._row_votes)
-        return {**x, **added} if type(x) is dict else dict(x.items()) | added
+            given = (x if type(x) is dict else dict(x.items())) | added
+            if row.keys() <= given.keys():  # nothing is nested, so a copy shows any change
+                self._latest = given.copy(), event
+            return given
 
     def observe_many(self, X: Any) -> Any:
         """`observe_one` for each row in turn. A frame gives a frame, and a list a list."""
@@ -94,7 +99,9 @@ class Observing(Estimator):
 
     def _answer(self, x: Any) -> list[float]:
         if self.history is not None:
-            x = self.history.take_row(self._read_row(x), READ)
+            given, event = self._latest
+            is_latest = type(x) is dict and x.get(EVENT_NUMBER) == given[EVENT_NUMBER] and x == given
+            x = event if is_latest else self.history.take_row(self._read_row(x), READ)
         return Estimator._answer(self, x)
 
     def answer_batch(self, batch: Batch, votes: bool = False, reasons: bool = False) -> Answers:
