@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from sdstream.history import layout
-from sdstream.history.layout import N_AMOUNTS, N_TALLIES, Ledger
+from sdstream.history.layout import CODE_BITS, CODE_MASK, N_AMOUNTS, N_RECENT, N_TALLIES, Ledger
 from sdstream.native.jit import inline, tight
 from sdstream.native.state import F64
 
 GAP_EVENTS = 4  # the lengths of the running means
 LATELY_EVENTS = 6
 USUAL_EVENTS = 128
-FAST_FADE = 0.5
-SLOW_FADE = 0.99
-PRIOR_ROWS = 2.0  # the pull of the base rate on the slow shares
+RECENT_FADE = 0.5  # of a label's weight, with each later event
+TALLY_FADE = 0.99
+PRIOR_ROWS = 2.0  # the pull of the base rate on an entity's shares
 MOST_OVER_USUAL = 100.0  # an amount counts as no more than this, so a wild one soon fades
 LARGEST = 1e30  # well within a float32
 MOST_EVENTS = 2**31 - 1
@@ -69,9 +69,7 @@ def describe(s: Ledger, entity: int, record: Any, now: float, numbers: F64, out:
         _put(s, entity, layout.GAP, float(record.gap), out)
     for a in range(N_AMOUNTS):
         amount, usual = _amount(s, entity, a, numbers), record.usual[a]
-        if amount == amount and usual > 0:
-            if record.amount_tags[a] != s.tags[s.amounts[entity, a]]:
-                continue
+        if amount == amount and usual > 0 and record.amounts[a] == s.amounts[entity, a]:
             _put(s, entity, layout.OVER_USUAL + a, float(np.float32(amount)) / usual, out)
             _put(s, entity, layout.LATELY_OVER_USUAL + a, float(record.lately[a]) / usual, out)
     if record.other_time > -np.inf:
@@ -83,38 +81,45 @@ def describe(s: Ledger, entity: int, record: Any, now: float, numbers: F64, out:
 @inline
 def _describe_labels(s: Ledger, entity: int, record: Any, out: F64) -> None:
     classes, n_heard = record.classes, s.base_n_heard
-    fast_total, slow_total, base_total = 0.0, 0.0, s.base_totals[entity, N_TALLIES]
+    total, base_total = PRIOR_ROWS, s.base_totals[entity, N_TALLIES]
     for t in range(N_TALLIES):
         n_heard = max(n_heard, classes[t] + 1)
-        fast_total += record.fast[t]
-        slow_total += record.slow[t]
+        total += record.tallies[t]
         base_total += s.base_totals[entity, t]
     for c in range(N_TALLIES):
         if not s.is_shown[min(n_heard, N_TALLIES), c]:
             continue
-        fast, slow = 0.0, 0.0
+        tally = PRIOR_ROWS * (s.base_totals[entity, c] + 0.5) / (base_total + 1.0)
         for t in range(N_TALLIES):
-            if classes[t] == c:
-                fast, slow = record.fast[t], record.slow[t]
-        if fast_total > 0:
-            _put(s, entity, layout.FAST_SHARE + c, fast / fast_total, out)
-        prior = PRIOR_ROWS * (s.base_totals[entity, c] + 0.5) / (base_total + 1.0)
-        _put(s, entity, layout.SLOW_SHARE + c, (slow + prior) / (slow_total + PRIOR_ROWS), out)
+            tally += record.tallies[t] if classes[t] == c else 0.0
+        _put(s, entity, layout.CLASS_SHARE + c, tally / total, out)
+        if record.recent:
+            _put(s, entity, layout.RECENT_SHARE + c, _recent_share(record, c), out)
     if n_heard > N_TALLIES and record.label >= 0:
         best, second = _likeliest(record, -1), _likeliest(record, _likeliest(record, -1))
         _put(s, entity, layout.LAST_LABEL, float(record.label), out)
         _put(s, entity, layout.LIKELIEST_LABEL, float(classes[best]), out)
-        share = record.slow[best] / (slow_total + PRIOR_ROWS)
-        _put(s, entity, layout.LIKELIEST_SHARE, share, out)
-        if record.slow[second] > 0:
+        _put(s, entity, layout.LIKELIEST_SHARE, record.tallies[best] / total, out)
+        if record.tallies[second] > 0:
             _put(s, entity, layout.RUNNER_UP, float(classes[second]), out)
+
+
+@inline
+def _recent_share(record: Any, label: int) -> float:
+    hits, total, weight = 0.0, 0.0, 1.0
+    for age in range(N_RECENT):
+        code = np.int64(record.recent) >> CODE_BITS * age & CODE_MASK
+        hits += weight * (code == label + 1)
+        total += weight * (code > 0)
+        weight *= RECENT_FADE
+    return hits / total
 
 
 @inline
 def _likeliest(record: Any, but: int) -> int:
     best = -1
     for t in range(N_TALLIES):
-        if t != but and (best < 0 or record.slow[t] > record.slow[best]):
+        if t != but and (best < 0 or record.tallies[t] > record.tallies[best]):
             best = t
     return best
 
@@ -130,9 +135,8 @@ def count_event(s: Ledger, entity: int, record: Any, now: float, numbers: F64) -
         amount = _amount(s, entity, a, numbers)
         if amount != amount:
             continue
-        tag = s.tags[s.amounts[entity, a]]
-        if record.amount_tags[a] != tag:
-            record.amount_tags[a], record.amount_counts[a] = tag, 0
+        if record.amounts[a] != s.amounts[entity, a]:
+            record.amounts[a], record.amount_counts[a] = s.amounts[entity, a], 0
             record.usual[a] = record.lately[a] = 0.0
         n, size = min(record.amount_counts[a] + 1, USUAL_EVENTS), _size(record, a, amount)
         record.amount_counts[a] = n
@@ -156,56 +160,56 @@ def count_label(record: Any, event: int, time: float, label: int, replaced: int)
     elif replaced >= 0 and time == record.other_time:
         record.other_time = -np.inf  # the one before it is not known
     age = record.labelled - event
-    fast, slow = _faded(FAST_FADE, age), _faded(SLOW_FADE, age)
+    if age < N_RECENT:
+        others = np.int64(record.recent) & ~(CODE_MASK << CODE_BITS * age)
+        record.recent = others | min(label, N_TALLIES) + 1 << CODE_BITS * age
     for t in range(N_TALLIES):
         if replaced >= 0 and record.classes[t] == replaced:
-            record.fast[t] = max(record.fast[t] - fast, 0.0)
-            record.slow[t] = max(record.slow[t] - slow, 0.0)
-    add_tally(record, label, fast, slow)
+            record.tallies[t] = max(record.tallies[t] - _faded(age), 0.0)
+    add_tally(record, label, _faded(age))
 
 
 @inline
-def _faded(rate: float, events: int) -> float:
-    return 1.0 if events == 0 else rate if events == 1 else float(rate ** float(events))
+def _faded(events: int) -> float:
+    return 1.0 if events == 0 else TALLY_FADE if events == 1 else float(TALLY_FADE ** float(events))
 
 
 @inline
 def fade(record: Any, events: int) -> None:
-    fast, slow = _faded(FAST_FADE, events), _faded(SLOW_FADE, events)
+    shifted = np.int64(record.recent) << CODE_BITS * min(events, N_RECENT)
+    record.recent, kept = shifted & (1 << CODE_BITS * N_RECENT) - 1, _faded(events)
     for t in range(N_TALLIES):
         # Dropping the least weights keeps the processor out of slow denormal arithmetic.
-        record.fast[t] = record.fast[t] * fast if record.fast[t] > 1e-9 else 0.0
-        record.slow[t] = record.slow[t] * slow if record.slow[t] > 1e-9 else 0.0
+        record.tallies[t] = record.tallies[t] * kept if record.tallies[t] > 1e-9 else 0.0
 
 
 @inline
-def add_tally(record: Any, label: int, fast: float, slow: float) -> None:
+def add_tally(record: Any, label: int, weight: float) -> None:
     """A class without a tally takes that of the least likely."""
     least = 0
     for t in range(N_TALLIES):
         if record.classes[t] == label:
-            record.fast[t] += fast
-            record.slow[t] += slow
+            record.tallies[t] += weight
             return
-        if record.slow[t] < record.slow[least]:
+        if record.tallies[t] < record.tallies[least]:
             least = t
-    record.classes[least], record.fast[least], record.slow[least] = label, fast, slow
+    record.classes[least], record.tallies[least] = label, weight
 
 
 @inline
 def _follow_run(record: Any, time: float, label: int) -> None:
-    record.undo_label = record.label
     if label == record.label:
-        record.undo_time = record.label_time
+        record.undo_age = time - record.label_time
     else:
-        record.undo_time, record.other_time = record.other_time, record.label_time
-    record.label, record.label_time = label, time
+        record.undo_age, record.other_time = time - record.other_time, record.label_time
+    record.undo_label, record.label, record.label_time = record.label, label, time
 
 
 @inline
 def _undo_run(record: Any) -> None:
+    displaced = record.label_time - record.undo_age
     if record.undo_label == record.label:
-        record.label_time = record.undo_time
+        record.label_time = displaced
     else:
-        record.label_time, record.other_time = record.other_time, record.undo_time
+        record.label_time, record.other_time = record.other_time, displaced
     record.label = record.undo_label

@@ -3,7 +3,6 @@
 import copy
 import threading
 import weakref
-import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -231,7 +230,10 @@ class History:
         s.base_totals[:] = s.totals
         s.n_heard = s.base_n_heard = len(self._classes) if s.totals.any() else 0
         storage.make_room(s, theirs.n_records + s.n_entity_columns)
-        saving.absorb(s.address, saving.renumbered(theirs.records[: theirs.n_records], numbers))
+        places = {name: j for j, name in enumerate(self._reader.numbers)}
+        features = [places.get(name, -1) for name in other._reader.numbers]
+        records = saving.renumbered(theirs.records[: theirs.n_records], numbers, features)
+        saving.absorb(s.address, records)
         self._name_features()
         self._maintain()
 
@@ -307,7 +309,6 @@ class History:
 
     def _name_features(self) -> None:
         s, numbers, classes = self._ledger, self._reader.numbers, list(self._classes)
-        s.tags = np.array([zlib.crc32(repr(n).encode()) % 0xFFFF + 1 for n in numbers], np.int32)
         s.is_shown = is_shown = _shown_classes(classes)
         names: list[str] = []
         outputs = np.full((len(self._entities), layout.N_FIGURES), -1, np.int32)
@@ -335,7 +336,7 @@ class History:
 
 
 _OF_AMOUNTS = layout.OVER_USUAL, layout.LATELY_OVER_USUAL
-_OF_CLASSES = layout.FAST_SHARE, layout.SLOW_SHARE
+_OF_CLASSES = layout.RECENT_SHARE, layout.CLASS_SHARE
 _LABELS = [layout.LAST_LABEL, layout.LIKELIEST_LABEL, layout.RUNNER_UP]
 
 

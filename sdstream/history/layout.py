@@ -9,29 +9,31 @@ from sdstream.native.state import I32, I64, U8, F32x2, F64x2, F64x3, I32x2, Stat
 
 N_AMOUNTS = 2  # numeric features whose usual level an entity keeps
 N_TALLIES = 4  # classes whose shares an entity keeps
+N_RECENT, CODE_BITS = 10, 3  # a recent label's code is 0 for none, else 1 + min(class, N_TALLIES)
+CODE_MASK = (1 << CODE_BITS) - 1
 N_TRIALS = 4_096  # entities on which every numeric feature is tried as an amount
 
 # An entity. Its events are numbered from 0, and the fields leave no padding.
 RECORD = np.dtype(
     [
         ("key", "<u8"),  # 0 once it is erased
-        ("waiting", "<i8"),  # the place in the queue of its newest waiting label, or -1
         ("time", "<f8"),  # of its last event
         ("label_time", "<f8"),  # of its newest labelled event
         ("other_time", "<f8"),  # of its newest event with another label than that one
-        ("undo_time", "<f8"),  # whichever of those two its newest label displaced
+        ("undo_age", "<f4"),  # before `label_time`, of whichever of those two it displaced
+        ("waiting", "<u4"),  # the low bits of its newest waiting label's place in the queue
         ("count", "<i4"),
         ("labelled", "<i4"),  # the number of its newest labelled event, or -1
         ("gap", "<f4"),
-        ("label", "<i2"),
-        ("undo_label", "<i2"),
-        ("amount_tags", "<u2", N_AMOUNTS),  # which feature each pair of means belongs to
-        ("amount_counts", "<u2", N_AMOUNTS),
+        ("recent", "<u4"),  # a code for each of its last labels, the newest in the lowest bits
         ("usual", "<f4", N_AMOUNTS),
         ("lately", "<f4", N_AMOUNTS),
-        ("classes", "<i2", N_TALLIES),  # -1 where free
-        ("fast", "<f4", N_TALLIES),
-        ("slow", "<f4", N_TALLIES),
+        ("tallies", "<f4", N_TALLIES),
+        ("classes", "<i2", N_TALLIES),  # of the tallies; -1 where free
+        ("label", "<i2"),
+        ("undo_label", "<i2"),
+        ("amounts", "i1", N_AMOUNTS),  # the numeric feature that each pair of means belongs to
+        ("amount_counts", "u1", N_AMOUNTS),
     ]
 )
 # A backfilled label that one entity has yet to hear.
@@ -61,9 +63,9 @@ COUNT, SHARE, SINCE_EVENT, GAP, SINCE_OTHER_LABEL = range(5)
 LAST_LABEL, LIKELIEST_LABEL, LIKELIEST_SHARE, RUNNER_UP = range(5, 9)
 OVER_USUAL = 9
 LATELY_OVER_USUAL = OVER_USUAL + N_AMOUNTS
-FAST_SHARE = LATELY_OVER_USUAL + N_AMOUNTS
-SLOW_SHARE = FAST_SHARE + N_TALLIES
-N_FIGURES = SLOW_SHARE + N_TALLIES
+RECENT_SHARE = LATELY_OVER_USUAL + N_AMOUNTS
+CLASS_SHARE = RECENT_SHARE + N_TALLIES
+N_FIGURES = CLASS_SHARE + N_TALLIES
 
 
 class Ledger(State):
@@ -102,7 +104,6 @@ class Ledger(State):
     is_shown: U8x2  # (classes heard, class): whether its shares are features
 
     amounts: I32x2  # (entity columns, N_AMOUNTS) which numeric feature, or -1
-    tags: I32  # by numeric feature
     trial_keys: I64
     trial_seen: I64
     trial_counts: I32

@@ -100,7 +100,9 @@ class Observing(Estimator):
     def _answer(self, x: Any) -> list[float]:
         if self.history is not None:
             given, event = self._latest
-            is_latest = type(x) is dict and x.get(EVENT_NUMBER) == given[EVENT_NUMBER] and x == given
+            is_latest = (
+                type(x) is dict and x.get(EVENT_NUMBER) == given[EVENT_NUMBER] and x == given
+            )
             x = event if is_latest else self.history.take_row(self._read_row(x), READ)
         return Estimator._answer(self, x)
 

@@ -7,7 +7,17 @@ from numpy.typing import NDArray
 
 from sdstream.history import figures, storage, table
 from sdstream.history.amounts import TRIAL_EVENTS
-from sdstream.history.layout import N_TALLIES, N_TRIALS, RECORD, WAITING, Ledger, Records
+from sdstream.history.layout import (
+    CODE_BITS,
+    CODE_MASK,
+    N_RECENT,
+    N_TALLIES,
+    N_TRIALS,
+    RECORD,
+    WAITING,
+    Ledger,
+    Records,
+)
 from sdstream.history.steps import release
 from sdstream.native.jit import kernel, tight
 from sdstream.native.state import opened
@@ -27,8 +37,8 @@ def restore(s: Ledger, state: dict[str, Any], n_classes: int, n_numbers: int) ->
     expect(max(s.n_heard, s.base_n_heard) <= n_classes, "the history's classes")
     for field in "label", "undo_label", "classes":
         expect(_within(records[field], -1, n_classes), "an entity's classes")
-    expect(_within(records["waiting"], -1, s.head + len(queue)), "an entity's waiting labels")
     expect(_within(records["count"], 0, 2**31), "an entity's events")
+    expect(_within(records["amounts"], -1, n_numbers), "an entity's amounts")
     expect(_within(queue["back"], 0, 2**31), "the order of waiting labels")
     expect(_within(queue["label"], 0, n_classes), "a waiting label")
     expect(_within(queue["entity"], 0, s.n_entity_columns), "a waiting label's column")
@@ -56,12 +66,15 @@ def _within(values: NDArray[Any], low: int, end: int) -> bool:
     return not values.size or bool(low <= values.min() and values.max() < end)
 
 
-def renumbered(records: Records, classes: list[int]) -> Records:
-    """A copy of the records, for a history in which their classes have these numbers."""
+def renumbered(records: Records, classes: list[int], features: list[int]) -> Records:
+    """A copy, for a history in which their classes and numeric features have these numbers."""
     records, numbers = records.compress(records["key"] != 0), np.array([*classes, -1], np.int16)
     for field in "label", "undo_label", "classes":
         records[field] = numbers[records[field]]
-    records["waiting"] = -1
+    records["amounts"] = np.array([*features, -1], np.int8)[records["amounts"]]
+    codes = np.minimum([-1, *classes[:N_TALLIES], *[N_TALLIES] * CODE_MASK], N_TALLIES) + 1
+    recent, shifts = records["recent"].astype(np.int64), range(0, CODE_BITS * N_RECENT, CODE_BITS)
+    records["recent"] = sum(codes[recent >> shift & CODE_MASK] << shift for shift in shifts)
     return records
 
 
@@ -84,16 +97,16 @@ def _absorb(s: Ledger, records: Records, i: int) -> None:
         s.scratch[0] = records[i]
     newer, older = s.records[slot], s.scratch[0]
     figures.fade(older, newer.labelled + 1)
+    newer.recent |= older.recent
     for t in range(N_TALLIES):
-        if older.slow[t] > 0:
-            figures.add_tally(newer, older.classes[t], older.fast[t], older.slow[t])
+        if older.tallies[t] > 0:
+            figures.add_tally(newer, older.classes[t], older.tallies[t])
     more = min(older.count, figures.MOST_EVENTS - newer.count)
     newer.count, newer.labelled = newer.count + more, newer.labelled + more
     if not s.has_time:
         for_events = float(more)  # without a time column, labels are timed by the entity's events
         newer.label_time += for_events
         newer.other_time += for_events
-        newer.undo_time += for_events
 
 
 @kernel

@@ -1,5 +1,7 @@
 """The one kernel, which reads, observes and hears rows, whether they come singly or in batches."""
 
+from typing import Any
+
 import numpy as np
 
 from sdstream.history import amounts, figures, table
@@ -18,6 +20,7 @@ from sdstream.history.table import key_of
 from sdstream.native.jit import inline, kernel, tight
 from sdstream.native.state import F64, F64x2, I32x2, opened
 
+PLACE_MASK = 2**32 - 1
 CONFIRMATIONS = 4  # this many absurd times in a row are believed
 
 
@@ -97,11 +100,18 @@ def _meet(s: Ledger, cells: F64, is_counted: bool, label: int, out: F64) -> None
 
 
 @inline
+def _newest_waiting(s: Ledger, record: Any) -> int:
+    """Its place in the queue, or -1."""
+    place = s.head + (np.int64(record.waiting) - s.head & PLACE_MASK)
+    return int(place) if place < s.tail and s.queue[place - s.first].key == record.key else -1
+
+
+@inline
 def _foresee(s: Ledger, mark: float) -> None:
     """Let the scratch record hear the labels that are due but still in the queue."""
     if s.head == s.tail or s.queue[s.head - s.first].due > mark:
         return
-    place, depth = s.scratch[0].waiting, 0
+    place, depth = _newest_waiting(s, s.scratch[0]), 0
     while place >= s.head:
         waiting = s.queue[place - s.first]
         if waiting.due <= mark:
@@ -141,11 +151,12 @@ def _delay(s: Ledger, cells: F64, now: float, label: int) -> None:
         if label < 0 or slot < 0 or s.records[slot].key != key:
             continue
         record, waiting = s.records[slot], s.queue[s.tail - s.first]
+        previous = _newest_waiting(s, record)
         waiting.key, waiting.due, waiting.entity = key, due, entity
         waiting.event, waiting.label = record.count - 1, label
         waiting.time = now if s.has_time else record.count - 1
-        waiting.back = s.tail - record.waiting if record.waiting >= s.head else 0
-        record.waiting = s.tail
+        waiting.back = s.tail - previous if previous >= 0 else 0
+        record.waiting = s.tail & PLACE_MASK
         s.tail += 1
         amounts.try_label(s, entity, slot, cells[_first_number(s) :], label, 1.0)
     while s.tail - s.head > (s.most_waiting if s.delay else 0):
@@ -197,7 +208,7 @@ def _erase(s: Ledger, cells: F64) -> None:
         slot = table.find(s, key) if key else -1
         if slot < 0:
             continue
-        place = s.records[slot].waiting
+        place = _newest_waiting(s, s.records[slot])
         while place >= s.head:
             waiting = s.queue[place - s.first]
             waiting.key, waiting.time, waiting.event, waiting.label = 0, 0.0, 0, 0

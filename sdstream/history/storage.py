@@ -23,6 +23,7 @@ MOST_ENTITIES = 2_000_000
 MOST_WAITING = 2_000_000  # labels, counted once for each entity column
 # Larger tables reserve their bound at once, since copying them to grow would hold up events.
 MOST_COPIED = 65_536
+MOST_CHAIN_BITS = 20  # a full table has two entities to a chain
 
 NUMBERS = "events", "doubts", "hand", "head", "n_heard", "base_n_heard", "next_review"
 TIMES = "stamp", "clock"
@@ -68,7 +69,7 @@ def make_room(s: Ledger, more: int) -> None:
         size = s.most_records if size > MOST_COPIED else min(size, s.most_records)
         records = reserved(size, RECORD)
         as_bytes(records)[: s.n_records] = as_bytes(s.records)[: s.n_records]
-        bits = max(size - 1, 1).bit_length()
+        bits = min(max(size - 1, 1).bit_length(), MOST_CHAIN_BITS)
         heads, links = np.full(1 << bits, -1, np.int32), reserved(size, np.int32)
         resize_trials(s, min(size, N_TRIALS), s.trial_means.shape[1])
         s.records, s.heads, s.links, s.shift = records, heads, links, 64 - bits

@@ -49,15 +49,14 @@ def keep(s: Ledger, slot: int) -> None:
 
 @tight
 def clear(record: Any, key: np.uint64) -> None:
-    record.key, record.waiting, record.count, record.labelled = key, -1, 0, -1
-    record.time = record.label_time = record.other_time = record.undo_time = -np.inf
-    record.gap, record.label, record.undo_label = -1.0, -1, -1
+    record.key, record.waiting, record.count, record.labelled, record.recent = key, 0, 0, -1, 0
+    record.time = record.label_time = record.other_time = -np.inf
+    record.gap, record.undo_age, record.label, record.undo_label = -1.0, np.inf, -1, -1
     for a in range(N_AMOUNTS):
-        record.amount_tags[a] = record.amount_counts[a] = 0
+        record.amounts[a], record.amount_counts[a] = -1, 0
         record.usual[a] = record.lately[a] = 0.0
     for t in range(N_TALLIES):
-        record.classes[t] = -1
-        record.fast[t] = record.slow[t] = 0.0
+        record.classes[t], record.tallies[t] = -1, 0.0
 
 
 @tight

@@ -74,13 +74,13 @@ WORDINGS = {
     layout.OVER_USUAL: Wording(
         "{1} over usual", "{1} over this {0}'s usual", "{1} is {2} × this {0}'s usual"
     ),
-    layout.FAST_SHARE: Wording(
+    layout.RECENT_SHARE: Wording(
         "recent share of label {1}",
         "this {0}'s recent share of label {1}",
         "{2} of this {0}'s recent labels are {1}",
         "share",
     ),
-    layout.SLOW_SHARE: Wording(
+    layout.CLASS_SHARE: Wording(
         "share of label {1}",
         "this {0}'s share of label {1}",
         "about {2} of this {0}'s labels are {1}",

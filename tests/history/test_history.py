@@ -258,7 +258,7 @@ def test_merging_two_halves_comes_close_to_one_history_of_all():
     ("part", "field", "value"),
     [
         ("records", "classes", 9),
-        ("records", "waiting", 10**6),
+        ("records", "amounts", 5),
         ("queue", "back", -1),
         ("queue", "entity", 2),
         ("queue", "label", -1),

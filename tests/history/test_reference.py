@@ -5,7 +5,7 @@ import pytest
 
 from sdstream.history import amounts, figures
 from sdstream.history.history import History
-from sdstream.history.layout import N_TALLIES
+from sdstream.history.layout import N_RECENT, N_TALLIES
 from tests.history.events import backfill, stream
 
 DELAY = 25  # rows
@@ -43,7 +43,7 @@ def plain_features(rows, labels, i, entity, is_timed, shown):
             found["events since label changed"] = len(past) - others[-1]
     base = [labels[j] for j in range(i - 1 - DELAY) if entity in rows[j]]  # as of the last event
     ages = np.arange(len(heard))[::-1]
-    fast, slow = figures.FAST_FADE**ages, figures.SLOW_FADE**ages
+    fast, slow = figures.RECENT_FADE**ages * (ages < N_RECENT), figures.TALLY_FADE**ages
     for label in shown:
         hits = np.array([y == label for y in heard], bool)
         prior = figures.PRIOR_ROWS * (base.count(label) + 0.5) / (len(base) + 1)
