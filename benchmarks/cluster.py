@@ -4,6 +4,7 @@ The parts that start Ray run again inside a network namespace that has only loop
 """
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -25,7 +26,7 @@ from sdstream_cli.files.options import FileOptions
 from tests.cluster.faults import Serving, survive
 from tests.ray_nodes import ROOT, Nodes, is_isolated, isolated
 
-COPIES = 2
+COPIES = 6
 DRIFT_STREAMS = {"covtype_shuffled": "none", "sine": "sudden", "rbf": "steady", "elec2": "real"}
 DRIFT_SHARDS = (4, 16)
 TRAINED, AHEAD = 31_000, 2_000
@@ -52,24 +53,20 @@ def backfill(nodes: Nodes, folder: Path, scratch: Path) -> str:
     here = [sys.executable, "-m", "sdstream_cli", "train", *files, *common]
     on_ray = [*here, "--ray", nodes.address]
     fixed = json.loads(nodes.run("train", scratch / "tiny.csv", *common))["seconds"]
-    runs = {
-        "One process": _train(here),
-        "Ray, 1 worker": _train([*on_ray, "--shards=1"]),
-        "Ray, 2 workers": _train([*on_ray, "--shards=2"]),
-    }
-    (rows, _, alone), (_, one, _), (_, two, _) = runs.values()
-    assert {run[0] for run in runs.values()} == {rows}
+    runs = {"One process": _train(here), "Ray, 2 workers": _train([*on_ray, "--shards=2"])}
+    (rows, alone, _), (ray_rows, _, _) = runs.values()
+    assert ray_rows == rows
     lines = [
-        [name, f"{wall:.1f}", f"{rows / wall:,.0f}", f"{rows / used:,.0f}", f"{alone / used:.2f}"]
+        [name, f"{wall:.1f}", f"{used:.1f}", f"{rows / wall:,.0f}", f"{alone / wall:.2f}"]
         for name, (_, wall, used) in runs.items()
     ]
-    header = ["", "Seconds", "Rows a second", "A second of one core", "Against one process"]
+    header = ["", "Seconds", "Processor seconds", "Rows a second", "Times one process's speed"]
     return (
         f"{markdown_table(header, lines)}\n\nThe files are {COPIES} copies of covtype, "
-        f"{rows:,} rows in all. Two workers are {one / two:.2f} times as fast as one.\n"
+        f"{rows:,} rows in all, learned with `background=false`.\n"
         f"The times include reading and merging, and on Ray {fixed:.1f} s that a file of one row "
-        "takes too.\nThe last two columns count the processor time of every process, Ray's own "
-        f"included.\nBoth nodes shared {machine()}."
+        "takes too.\nProcessor seconds count every process, Ray's own included.\n"
+        f"Both nodes shared {machine()}, with a load average of {os.getloadavg()[0]:.1f}."
     )
 
 
@@ -83,7 +80,7 @@ def _train(command: list[Any]) -> tuple[int, float, float]:
     with subprocess.Popen(command, stdout=subprocess.PIPE) as train:
         while train.poll() is None:  # Ray's workers come and go, and take their counts with them
             after |= used()
-            time.sleep(0.2)
+            time.sleep(0.5)
         result = json.loads(train.communicate()[0])
     seconds = sum(total - before.get(pid, 0) for pid, total in after.items())
     return result["rows"], result["seconds"], seconds

@@ -157,7 +157,7 @@ def memory(path: Path, scratch: Path) -> str:
         (scratch / "rows.csv").write_bytes(b"".join([header, *chosen]))
         peak = command("evaluate", scratch / "rows.csv", "-t", "label")
         rows.append([f"{len(chosen):,}", f"{peak:.0f}"])
-    return markdown_table(["Rows in the file", "Peak MB of `evaluate`"], rows)
+    return markdown_table(["Rows in the file", "Peak MB of `evaluate`"], rows) + "\n"
 
 
 def main(folder: str, *chosen: str) -> None:
@@ -167,6 +167,7 @@ def main(folder: str, *chosen: str) -> None:
             with tempfile.TemporaryDirectory() as name:
                 os.environ["XDG_STATE_HOME"] = name
                 text = part(Path(folder, "covtype.csv.gz"), Path(name))
+            text += f"\nThe machine's load average was {os.getloadavg()[0]:.1f}."
             rewrite("files.md" if part is formats else "commands.md", part.__name__, text)
 
 

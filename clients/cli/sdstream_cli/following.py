@@ -1,7 +1,9 @@
 """`--follow`: JSON Lines are answered as they come. Lines that wait together make one batch."""
 
 import dataclasses
+import fcntl
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import click
@@ -97,6 +99,8 @@ def _waiting_lines(path: str) -> Iterator[list[bytes]]:
     """Each time, all the whole lines that have come. One that is too long is cut short."""
     rest = b""
     with click.open_file(path, "rb") as stream:
+        with suppress(OSError, AttributeError):  # a wider pipe makes larger batches under load
+            fcntl.fcntl(stream, fcntl.F_SETPIPE_SZ, LINE_BYTES)
         while piece := stream.read1(LINE_BYTES):  # type: ignore[attr-defined]
             *lines, rest = (rest + piece).split(b"\n")
             rest = rest[: LINE_BYTES + 1]
