@@ -15,7 +15,7 @@ from sdstream.rectangles.ring import Ring, last_rows, slot_of
 RING_BYTES = 8 << 20  # wide rows get shorter rings
 SHORTEST_RING = 2_048
 CELL_BYTES = 2 << 20
-MOST_NUMBER_LINES = 32_768  # past which very wide rows get fewer bins, to bound the index
+MOST_NUMBER_LINES = 32_768
 
 
 GOLDEN = 0.6180339887  # the fractions of its multiples spread evenly, in step with no cycle
@@ -74,12 +74,19 @@ def recut(
     most_rows: int,
     wanted: int,
     number_bins: int = 1_024,
+    hidden: int | None = None,
 ) -> Recut:
-    """After `move_cells`, choose bins and bring the ring to them, with room for `wanted` rows."""
+    """After `move_cells`, choose bins and bring the ring to them, with room for `wanted` rows.
+
+    The `hidden` column gets one bin for all its numbers.
+    """
     columns = sort_columns(ring.cells[sample_rows(ring) % len(ring.cells)])
+    if hidden is not None:
+        columns[hidden] = 0
     if ring.rows:
-        least = min(max(MOST_NUMBER_LINES // max(int((old.numbers > 4).sum()), 1), 6), 32)
-        most = min(max(number_bins // max(int((old.numbers > 8).sum()), 1), least), 200)
+        most = min(max(number_bins // max(int((old.numbers > 8).sum()), 1), 32), 200)
+        # Very wide rows get few bins, or the index would take gigabytes.
+        most = min(most, max(MOST_NUMBER_LINES // max(int((old.numbers > 4).sum()), 1), 6))
         bins = choose_bins(old, kept, columns, most, is_young=ring.rows <= 1_024)
     else:
         bins = blank_bins(len(kept))

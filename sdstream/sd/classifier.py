@@ -22,6 +22,7 @@ from sdstream.rectangles.handover import IDLE, RUNNING
 from sdstream.rectangles.recut import kept_columns
 from sdstream.sd import layout, learner, saving
 from sdstream.sd.answers import Rows, predict
+from sdstream.sd.core import NO_CLASS
 from sdstream.sd.erasure import erase
 from sdstream.sd.inspection import Inspecting
 from sdstream.sd.job import work
@@ -144,7 +145,8 @@ class SDClassifier(Inspecting):
     def _lay_out(self, kept: I32, n_classes: int) -> None:
         columns = self._columns
         declared = [columns.slots[name] for name in self._declared() & columns.slots.keys()]
-        features = layout.Features(columns.names, self._dates(), declared, columns.texts)
+        time = None if self.time is None else columns.slots.get(self.time)
+        features = layout.Features(columns.names, self._dates(), time, declared, columns.texts)
         layout.lay_out(self._learner, SIZES[self.size], features, kept, n_classes)
         self._held.move_columns(kept)
         self._find_text_columns()
@@ -269,7 +271,11 @@ class SDClassifier(Inspecting):
         if needs & learner.HOLD:
             label, weight = int(rows.classes[last]), float(rows.weights[last])
             texts = texts_of_row(rows.texts, last)
-            self._held.add(HeldRow(rows.cells[last].copy(), texts, label, weight))
+            row = HeldRow(rows.cells[last].copy(), texts, label, weight)
+            if model.reading.replaced == NO_CLASS:
+                self._held.add(row)
+            else:
+                self._held.correct(row, model.reading.replaced)
         while needs & learner.RELEASE and model.runs.due >= 1:
             cells, texts, label, weight = self._held.take()
             released = Rows(cells=cells[None], texts=pack_texts([len(texts)], texts), is_released=1)

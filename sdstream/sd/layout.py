@@ -36,6 +36,7 @@ from sdstream.sd.votes.sparse import Sparse
 
 DOUBT_MARGIN = 4.5  # in log odds: a class further behind the best is no reason to ask neighbours
 EXACT_CLASSES = 32  # with more, tables have room to spare, so that a new class seldom copies them
+FIRST_CAUTION = 0.5  # of a second class's log odds by its count; the count vote gives the rest
 PAIRS_AFTER = 64  # rows
 FIRST_RATE = 0.4  # of a slot's settled votes, until its rectangle is grown
 
@@ -45,6 +46,9 @@ class Features(NamedTuple):
 
     names: list[Name]
     dates: list[int]
+    # The events' time only grows, so a rule on it says nothing of later rows. It is used only
+    # in derived columns.
+    time: int | None
     declared: list[int]  # those that the user called categorical
     text_of: Callable[[], dict[int, str]]
 
@@ -116,6 +120,7 @@ def lay_out(model: Learner, size: Size, features: Features, kept: I32, n_classes
         most_rows=size.ring,
         number_bins=size.bins,
         wanted=max(model.next_recut, model.round_end),
+        hidden=features.time,
     )
     ring.oldest = max(ring.oldest, model.round_end - len(ring.classes))
     core.bins = job.bins = new.bins
@@ -160,6 +165,8 @@ def _choose_columns(model: Learner, features: Features, kept: I32) -> I32:
     if ring.rows >= PAIRS_AFTER and (places >= 0).all():
         rows = np.unique(sample_rows(ring))
         usable = bins.dense[(bins.numbers[bins.dense] > 2) & (bins.dense < old_width)]
+        if features.time in places:
+            usable = np.union1d(usable, kept[features.time])
         sample, classes = ring.cells[rows % len(ring.cells)], ring.classes[rows % len(ring.classes)]
         pairs = choose_pairs(pairs, sample, classes, usable.astype(np.int64), model.n_recuts)
     pairs, before = pairs.copy(), core.pairs.copy()
@@ -206,7 +213,7 @@ def class_capacity(n_classes: int) -> int:
 
 def resize(model: Learner, n_slots: int, n_classes: int) -> None:
     core, job, old, n = model.core, model.core.job, model.core.capacity, class_capacity(n_classes)
-    core.n_classes = job.n_classes = n_classes
+    had_one_class, core.n_classes, job.n_classes = core.n_classes == 1, n_classes, n_classes
     if (n_slots, n) == (len(job.born), old):
         return
     settled = aligned((n_slots, table_width(n + 2)), np.float32)
@@ -219,6 +226,8 @@ def resize(model: Learner, n_slots: int, n_classes: int) -> None:
     mix, runs = model.mix, model.runs
     mix.offsets = enlarged(mix.offsets, (padded(n),))
     mix.evidence = enlarged(mix.evidence, (padded(n),), FIRST_EVIDENCE)
+    if had_one_class:  # so far the votes had no reason to favour it
+        mix.offsets[1:n_classes] = -FIRST_CAUTION * np.log1p(core.ring.rows)
     runs.counts, runs.repeats = enlarged(runs.counts, (n,)), enlarged(runs.repeats, (n,))
     for vote in votes_of(model):
         vote.resize(core, old)

@@ -14,8 +14,8 @@ from sdstream.sd.ballot import VOTES, learn_votes
 from sdstream.sd.change import has_changed, volatility
 from sdstream.sd.core import NO_CLASS, Reading
 from sdstream.sd.job import finish, set_rate
-from sdstream.sd.mix import MOST_RECENT, calibrate, is_late, tune, tune_on_served
-from sdstream.sd.runs import count_row, is_in_run
+from sdstream.sd.mix import DELAY_MEMORY, MOST_RECENT, calibrate, rows_late, tune, tune_on_served
+from sdstream.sd.runs import count_row, is_in_run, variety
 from sdstream.sd.unknown import is_unknown
 from sdstream.sd.votes.neighbours import Neighbours, remember
 from sdstream.sd.votes.rectangles import fade, install
@@ -26,6 +26,8 @@ NEW_ROUND, ROOM, HOLD, RELEASE = 1, 2, 4, 8
 FINISHED = -1
 
 MANY_CORRECTIONS = 4  # in a row, from which there are no ordinary rows to balance them
+CORRECTIONS_TUNED = 128
+RESTLESS = 8  # times a stream's `variety` is the share of its cap that the recent vote may have
 REFRESHED = 16  # old rows that are then learned again for each
 KEPT_SETTLED = 0.3  # of the settled votes, after a change of concept
 RECUT_AFTER_CHANGE = 512  # rows
@@ -92,13 +94,21 @@ def _take_label(model: Learner, rows: Rows, i: int) -> int:
         if is_in_run(runs, y) and old == NO_CLASS:
             return HOLD
         count_row(runs, y)
+    is_found = old != NO_CLASS and _take_back(model, is_in_place)
+    if old != NO_CLASS and not is_found and (is_in_place or runs.n_held):
+        return HOLD  # the row itself may be among those that are held
 
+    delay = rows_late(rows.served[i], core.n_classes, core.ring.rows) if len(rows.served) else 0
+    mix.delay += (delay - mix.delay) / DELAY_MEMORY
+    mix.most_recent = MOST_RECENT * min(RESTLESS * variety(runs), 1)
     calibrate(mix, reading)
-    if len(rows.served) and is_late(rows.served[i], core.n_classes, core.ring.rows):
-        tune_on_served(mix, rows.served[i], reading)
+    # In a long block of corrections each counts for less, since no ordinary row balances it.
+    weight = reading.weight / (1 + model.n_corrections / CORRECTIONS_TUNED)
+    if delay:
+        tune_on_served(mix, rows.served[i], y, weight)
     elif old == NO_CLASS:
-        tune(mix, reading.scores, reading.p, core.n_classes, y, old, reading.weight, MOST_RECENT)
-    if old == NO_CLASS or not _take_back(model, is_in_place):
+        tune(mix, reading.scores, reading.p, core.n_classes, y, weight)
+    if not is_in_place:
         _append(model)
     if is_in_place:
         _refresh(model)
@@ -131,7 +141,7 @@ def _learn_votes(model: Learner) -> None:
 
 @tight
 def _take_back(model: Learner, is_in_place: bool) -> bool:
-    """Drop a corrected row from the ring, or relabel it. Returns whether it is relabelled."""
+    """Drop a corrected row from the ring, or relabel it. Returns whether it is there."""
     reading, core, ring = model.reading, model.core, model.core.ring
     row = _remembered(ring, reading)
     if row < 0:
@@ -141,7 +151,7 @@ def _take_back(model: Learner, is_in_place: bool) -> bool:
     ring.classes[slot] = reading.label if is_in_place else reading.replaced
     ring.weights[slot], ring.misses[slot] = reading.weight * is_in_place, is_in_place
     remember(opened(Neighbours, core.votes[NEIGHBOURS]), core, row)
-    return is_in_place
+    return True
 
 
 @inline

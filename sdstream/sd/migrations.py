@@ -44,7 +44,8 @@ def from_first_release(state: dict[str, Any]) -> dict[str, Any]:
             },
             "linear": {"weights": linear["weights"][:, :n]},
         },
-        "mix": {
+        "mix": {"delay": 0},
+        "weights": {
             "scores": FIRST_SCORES,
             "weights": mix["weights"][:n_scores],
             "spread": mix["spread"][:n_scores, :n_scores],

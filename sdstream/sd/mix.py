@@ -17,13 +17,16 @@ from sdstream.sd.core import NO_CLASS, Reading
 WIDTH = padded(N_SCORES)
 
 FIRST_SPREAD = 0.1
-WANDER = 0.003  # per row, of the best weights
+WANDER = 0.003  # per row, of the best weights; less when labels are late, as stale news is noise
+TELLING_MISS = 0.1  # a row with a smaller miss says less, and lets the weights wander less
 LONGEST_STEP = 0.2
-# Without a served record the weights are tuned as if labels were immediate, which overrates the
-# recent vote when they are late. So its weight is capped.
+LEAST_CURVE = 0.2  # for a row's own class, or one surprise would overshoot
+# The recent vote's weight is capped. Without a served record the mix is tuned as if labels were
+# immediate, which overrates that vote; and one row of a rare class moves it for every row.
 RECENT, MOST_RECENT = SCORES.index("recent"), 0.45
 FIRST_EVIDENCE, MOST_EVIDENCE = 8, 1_000
-EVIDENCE_FADE = 0.9999  # per row
+EVIDENCE_PER_LATE_ROW = 10  # added to the most
+DELAY_MEMORY = 256  # rows, over which the labels' delay is averaged
 WORTH_TUNING = 1e-4  # the least miss
 
 ANSWER, RIVAL, OTHERS = range(3)
@@ -40,6 +43,8 @@ class Mix(State):
     spread: F64x2  # the inverse of the loss's curvature: how unsure the weights still are
     offsets: F32  # per class, added to the mix so that its mean probability matches its rate
     evidence: F32  # per class, the curvature behind its offset
+    delay: float  # the mean number of rows by which labels are late
+    most_recent: float
     # Room to work in
     mean: F64
     gap: F64
@@ -70,13 +75,14 @@ def combine(mix: Mix, offsets: F32, scores: F32, stride: int) -> None:
 def calibrate(mix: Mix, reading: Reading) -> None:
     """Rehearsal learns a rare class's rows by heart, and so rates new rows too low."""
     y, weight = reading.label, np.float32(reading.weight)
+    most = MOST_EVIDENCE + EVIDENCE_PER_LATE_ROW * mix.delay
     if reading.replaced != NO_CLASS:
         mix.evidence[y] += weight
         mix.offsets[reading.replaced] -= weight / mix.evidence[reading.replaced]
     for c in range(0, len(reading.p) if reading.replaced == NO_CLASS else 0, LANES):
         given = load(reading.p, c, LANES) * weight
-        evidence = load(mix.evidence, c, LANES) * EVIDENCE_FADE + given
-        evidence = minimum(maximum(evidence, FIRST_EVIDENCE), MOST_EVIDENCE)
+        evidence = load(mix.evidence, c, LANES) * (1 - 0.1 / most) + given
+        evidence = minimum(maximum(evidence, FIRST_EVIDENCE), most)
         store(mix.evidence, c, evidence)
         store(mix.offsets, c, load(mix.offsets, c, LANES) - given / evidence)
     mix.offsets[y] += weight / mix.evidence[y]
@@ -108,23 +114,19 @@ def record_served(mix: Mix, reading: Reading, n_classes: int, n_rows: int, serve
 
 
 @inline
-def is_late(served: F32, n_classes: int, n_rows: int) -> bool:
-    """Whether this is a sound record, made before some of the rows that are now learned."""
+def rows_late(served: F32, n_classes: int, n_rows: int) -> int:
+    """How many rows were learned since the record was made; 0 if it is no sound record."""
     size = np.float32(0)
     for k in range(N_SERVED):
         size += abs(served[k])
     is_sound = size < 1e8 and 0 <= served[ANSWER] < n_classes and 0 <= served[RIVAL] < n_classes
-    return bool(is_sound and served[STAMP] != n_rows & STAMP_MASK)
-
-
-@inline
-def _outcome(served: F32, label: int) -> int:
-    return ANSWER if label == served[ANSWER] else RIVAL if label == served[RIVAL] else OTHERS
+    return (n_rows - int(served[STAMP])) & STAMP_MASK if is_sound else 0
 
 
 @tight
-def tune_on_served(mix: Mix, served: F32, reading: Reading) -> None:
-    scores, p, y = mix.scores, mix.p, _outcome(served, reading.label)
+def tune_on_served(mix: Mix, served: F32, label: int, weight: Float) -> None:
+    scores, p = mix.scores, mix.p
+    y = ANSWER if label == served[ANSWER] else RIVAL if label == served[RIVAL] else OTHERS
     if y == OTHERS and served[OTHERS] == NO_OTHERS:
         return  # the class was unknown then
     for vote in range(N_SCORES):
@@ -134,37 +136,24 @@ def tune_on_served(mix: Mix, served: F32, reading: Reading) -> None:
     p[OTHERS] = served[OTHERS]
     combine(mix, p, scores, LANES)
     softmax(scores, N_SCORES * LANES, 3, p)
-    old = NO_CLASS if reading.replaced == NO_CLASS else _outcome(served, reading.replaced)
-    tune(mix, scores, p, 3, y, old, reading.weight, np.inf)
+    tune(mix, scores, p, 3, y, weight)
 
 
 @tight
-def tune(
-    mix: Mix,
-    scores: F32,
-    p: F32,
-    n_classes: int,
-    y: int,
-    old: int,
-    weight: Float,
-    most_recent: float,
-) -> None:
-    """`p` holds the probabilities that the mix gave a row of class y.
-
-    If the mix was tuned on the row as one of class `old`, that step is taken back.
-    """
+def tune(mix: Mix, scores: F32, p: F32, n_classes: int, y: int, weight: Float) -> None:
+    """`p` holds the probabilities that the mix gave a row of class y."""
     spread, mean, gap, stride = mix.spread, mix.mean, mix.gap, len(p)
     miss = 1 - p[y]
-    if miss <= WORTH_TUNING and old == NO_CLASS:
+    if miss <= WORTH_TUNING:
         return
     for vote in range(N_SCORES):
         expected = zeros(np.float32, LANES)
         for c in range(0, stride, LANES):
             expected += load(scores, vote * stride + c, LANES) * load(p, c, LANES)
-        mean[vote] = total(expected) if old == NO_CLASS else scores[vote * stride + old]
+        mean[vote] = total(expected)
 
     # Each likely class adds to the curvature, which Sherman and Morrison's formula inverts.
-    for c in range(n_classes if old == NO_CLASS else 0):
+    for c in range(n_classes):
         if p[c] > 0.02 * miss or c == y:
             v, length = zeros(np.float64, WIDTH), 0.0
             for vote in range(N_SCORES):
@@ -172,7 +161,8 @@ def tune(
             store(gap, 0, v)
             for vote in range(N_SCORES):
                 length += gap[vote] * (scores[vote * stride + c] - mean[vote])
-            v *= weight * p[c] / (1 + weight * p[c] * length)
+            curve = weight * (max(p[c], LEAST_CURVE) if c == y else p[c])
+            v *= curve / (1 + curve * length)
             for vote in range(N_SCORES):
                 store(spread, WIDTH * vote, load(spread, WIDTH * vote, WIDTH) - v * gap[vote])
 
@@ -181,7 +171,7 @@ def tune(
         gradient = weight * (scores[vote * stride + y] - mean[vote])
         step += load(spread, WIDTH * vote, WIDTH) * gradient
         if spread[vote, vote] < FIRST_SPREAD:
-            spread[vote, vote] += WANDER**2 * min(100 * miss, 1)
+            spread[vote, vote] += WANDER**2 * min(miss / TELLING_MISS, 1) / (1 + mix.delay)
     step *= LONGEST_STEP / max(largest(maximum(step, 0.0 - step)), LONGEST_STEP)
     weights = mix.weights
     store(weights, 0, load(weights, 0, WIDTH) + step)
@@ -189,7 +179,7 @@ def tune(
     for vote in range(N_SCORES):
         excess = min(weights[vote], 0)
         if vote == RECENT:
-            excess += max(weights[vote] - most_recent, 0)
+            excess += max(weights[vote] - mix.most_recent, 0)
         if excess:
             back = load(spread, WIDTH * vote, WIDTH) * (excess / spread[vote, vote])
             store(weights, 0, load(weights, 0, WIDTH) - back)

@@ -75,6 +75,22 @@ def count_row(runs: Runs, y: int) -> None:
         runs.due += max(runs.n_held - LONGEST_RUN, 0) / BACKLOG_ROWS
 
 
+@inline
+def variety(runs: Runs) -> float:
+    """How much a row outside the commonest class says of the next rows, from 0 to 1.
+
+    It is small where such rows are rare and come singly.
+    """
+    top, repeats = 0, 0.0
+    for c in range(len(runs.counts)):
+        repeats += runs.repeats[c]
+        if runs.counts[c] > runs.counts[top]:
+            top = c
+    others = runs.total - runs.counts[top]
+    habit = (repeats - runs.repeats[top]) / (others + PRIOR_ROWS)
+    return float(max((others + 1) / (runs.total + 2), habit))
+
+
 class HeldRow(NamedTuple):
     cells: F64
     texts: list[tuple[int, str]]  # by column
@@ -94,6 +110,15 @@ class Held:
         self._runs.next_label = self.rows[0].label if self.rows else 0
         if not self.rows:
             self._runs.due = 0
+
+    def correct(self, row: HeldRow, old_label: int) -> None:
+        """Relabel the held row that this one corrects, or else hold this one."""
+        cells = row.cells.tobytes()
+        for k, held in enumerate(self.rows):
+            if held.label == old_label and held.cells.tobytes() == cells:
+                self.rows[k] = row
+                return self.add()
+        self.add(row)
 
     def take(self) -> HeldRow:
         row = self.rows.popleft()

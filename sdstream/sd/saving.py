@@ -36,6 +36,7 @@ _FIELDS = {
     "job": "status indexes live start end oldest began rng rates errors born n_live "
     "volatility rehearsal_status rehearsal_rng strengths n_installed n_grown",
     "watch": "usual_miss burstiness surprise level threshold calm began",
+    "mix": "delay",
     "runs": "total previous label surprise length due",
 }
 
@@ -48,6 +49,7 @@ def _parts(model: Learner) -> dict[str, State]:
         "job": core.job,
         "watch": core.watch,
         "runs": model.runs,
+        "mix": model.mix,
     }
 
 
@@ -75,7 +77,7 @@ def state_of(model: Learner) -> dict[str, Any]:
         "pairs": core.pairs,
         "tables": _by_class(model),
         "votes": {vote.name: vote.state(core) for vote in layout.votes_of(model)},
-        "mix": {
+        "weights": {
             "scores": SCORES,
             "weights": model.mix.weights[:n],
             "spread": model.mix.spread[:n, :n],
@@ -112,7 +114,7 @@ def restore(
         table[...] = expect_array(state["tables"][name], table.dtype, table.shape, name)
         expect(np.isfinite(table).all(), f"{name} is not finite")
     job.settled[:, core.capacity] = job.rates
-    _restore_mix(model, state["mix"])
+    _restore_mix(model, state["weights"])
     model.unknown = _restore_unknown(state["unknown"], width)
 
     expect(job.status[0] == job.rehearsal_status[0] in (IDLE, DONE) and job.live in (0, 1), "job")
@@ -128,7 +130,9 @@ def restore(
         "the ring's length",
     )
     expect(min(job.rates.min(), job.volatility) > 0, "the rates")
-    expect(0 <= model.runs.label < n_classes and model.runs.total >= 0, "the run")
+    expect(
+        0 <= model.runs.label < n_classes and min(model.runs.total, model.mix.delay) >= 0, "the run"
+    )
     return model
 
 

@@ -6,6 +6,7 @@ from sdstream.native.jit import inline, kernel, tight
 from sdstream.native.state import I64, U32, U64, State, aligned, enlarged, opened
 
 ABSENT = -1
+BYTES_PER_KEY = 32  # itself, its last use and up to four places in the index
 CANDIDATES = 16  # entries, of which the stalest gives way
 
 

@@ -13,12 +13,13 @@ from river import datasets, evaluate, metrics, preprocessing
 
 import sdstream
 from sdstream import InputError, SDClassifier, merge
-from sdstream.inputs.batches import read_batch, read_labels
+from sdstream.inputs.batches import read_batch
+from sdstream.inputs.examples import read_examples
 from tests.streams import accuracy, restless, threshold
 
 
 def prequential(model, rows, labels):
-    return model.learn_batch(read_batch(rows), read_labels(labels, len(rows)), predict=True)
+    return model.learn_examples(read_examples(rows, labels), predict=True)
 
 
 @pytest.mark.parametrize(("size", "n"), [("small", 30_000), ("default", 140_000), ("large", 3_000)])
