@@ -1,5 +1,6 @@
 """How long a scrape of a real daemon takes, with many small models."""
 
+import os
 import re
 import tempfile
 import time
@@ -40,9 +41,9 @@ def main(models: int) -> None:
                 lines.append([f"{n_models:,}", f"{len(page) / 1e6:.1f}", f"{min(times)[0]:.2f}"])
                 click.echo(times, err=True)
     table = markdown_table(["Models", "MB on the page", "Seconds for a scrape"], lines)
-    rewrite(
-        "monitoring.md", "scrape", f"{table}\n\nFrom `python -m benchmarks.scrape`, on {machine()}."
-    )
+    note = f"From `python -m benchmarks.scrape --models {models}`, on {machine()}"
+    load = f"with a load average of {os.getloadavg()[0]:.1f}"
+    rewrite("monitoring.md", "scrape", f"{table}\n\n{note}, {load}.")
 
 
 if __name__ == "__main__":
