@@ -118,11 +118,11 @@ def test_a_row_too_large_for_any_message_is_refused_by_name_and_the_client_goes_
 
 def test_a_batch_that_the_daemon_refuses_midway_says_how_many_rows_were_acknowledged(client):
     X, _ = stream(40_000)
-    client.predict_one({"other": 1}, id=25_000)
+    client.predict_one({"other": 1}, id=25_100)
     with pytest.raises(errors.IdConflictError, match="of 40,000 rows were acknowledged") as caught:
         client.predict_many(X, ids=range(len(X)))
     done = caught.value.acknowledged
-    assert 0 < done <= 25_000 and caught.value.in_doubt == 0
+    assert 0 < done <= 25_100 and caught.value.in_doubt == 0
     assert client.label_many([done - 1, done, 39_999], [1, 1, 1]) == ["ok", *["unknown_id"] * 2]
 
 

@@ -115,6 +115,21 @@ def test_an_interrupted_batch_says_how_far_it_got_and_the_client_goes_on(served,
     assert client.stats()["rows_learned"] <= 100
 
 
+def test_a_signals_handler_can_use_the_client_that_it_interrupted(served, client):
+    def handler(*_):
+        os.kill(served.pid, signal.SIGCONT)
+        with client.writer() as writer:
+            writer.learn_one({"a": 2}, 1)
+
+    client.create_model()
+    previous = signal.signal(signal.SIGUSR1, handler)
+    with frozen(served):
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGUSR1]).start()
+        client.learn_one({"a": 1}, 0)
+    signal.signal(signal.SIGUSR1, previous)
+    assert rows_learned(client) == 2
+
+
 def test_each_way_to_get_the_keys_wrong_is_told_apart(tmp_path, served):
     names = ("server", "writer", "reader", "stranger")
     public, secret = (

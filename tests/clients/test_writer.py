@@ -39,7 +39,7 @@ def test_a_bad_row_is_refused_at_once_and_costs_no_other(client):
     client.learn_one({"a": 1}, 1)
     with client.writer() as writer:
         writer.learn_one({"a": 1}, 0)
-        for x, y in [({"a": []}, 0), ({"a": 1}, None), ({"a": 1}, "1")]:
+        for x, y in [({"a": object()}, 0), ({"a": 1}, None), ({"a": 1}, "1")]:
             with pytest.raises(InputError):
                 writer.learn_one(x, y)
         writer.learn_one({"a": 2}, 1)

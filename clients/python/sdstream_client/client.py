@@ -19,6 +19,16 @@ from sdstream_client.writer import BufferedWriter
 _RINGS = 4096  # of the bell, which are taken in at once
 
 
+class _Thread(threading.local):
+    depth = 0  # how many of its calls are in progress
+
+    def __init__(self) -> None:
+        self.is_main = threading.current_thread() is threading.main_thread()
+
+
+_thread = _Thread()
+
+
 class SharedConnection(Connection):
     """One of the waiting threads drives the socket for all, until its own call has ended."""
 
@@ -30,6 +40,11 @@ class SharedConnection(Connection):
         self._poller: zmq.Poller | None = None
         self._is_polling = False
         self._is_shared = False  # whether two threads have ever waited at once
+
+    @staticmethod
+    def scope() -> object:
+        """A signal's handler may interrupt the main thread's call, and make or await others."""
+        return _thread.is_main, _thread.depth
 
     def wait(self, call: Call) -> None:
         try:
@@ -77,10 +92,8 @@ class SharedConnection(Connection):
         try:
             dealer = self.flush()
             if call.outcome is None and not self._is_shared:
-                try:  # noqa: SIM105
+                with suppress(zmq.Again):
                     self.receive(dealer.socket.recv())  # which is quicker than polling first
-                except zmq.Again:
-                    pass
             while call.outcome is None:
                 bell = (self._bell or self._make_bell())[0]
                 poller = self._poller or self._make_poller(dealer.socket, bell)
@@ -140,6 +153,7 @@ class Client(Learning, Managing):
     _connection_type = SharedConnection
 
     def _run(self, plan: Plan[Any]) -> Any:
+        _thread.depth += 1
         try:
             while True:
                 call = next(plan)
@@ -152,6 +166,8 @@ class Client(Learning, Managing):
                     plan.throw(error)
         except StopIteration as end:
             return end.value
+        finally:
+            _thread.depth -= 1
 
     def writer(
         self,
