@@ -29,6 +29,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=trials, help="run these trials")
     parser.add_argument("--long", action="store_true", help=f"also run {', '.join(LONG)}")
+    parser.add_argument("--rows", type=int, default=1_000_000, help="events, for `isolation`")
     options = parser.parse_args()
     names = options.only or (trials if options.long else USUAL)
     for name in names:

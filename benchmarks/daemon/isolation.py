@@ -11,7 +11,6 @@ from sdstream_client import Client
 from tests.daemon.measures import stream
 from tests.daemons import START_SECONDS, Daemon, Plain, eventually
 
-MILLION = 1_000_000
 MOST_SECONDS = 1800
 
 
@@ -35,7 +34,7 @@ def jobs(daemon, client, n_rows):
     classes, columns = np.arange(3000) % 1000, stream(100, n_features=10_000)
     yield "Nothing", lambda: time.sleep(2)
     yield "Create one of a new kind", lambda: client.for_model("near").create_model("knn")
-    yield "Learn 1,000 classes", lambda: many.learn_many(X[:3000], classes)
+    yield "Learn 1,000 classes", lambda: many.learn_many(stream(3000)[0], classes)
     yield "Their `strongest_rules`", many.strongest_rules
     yield "Learn 10,000 features", lambda: wide.learn_many(*columns)
     yield "Their `feature_importances`", wide.feature_importances
@@ -65,7 +64,7 @@ def jobs(daemon, client, n_rows):
     yield "Export them", cards.export_model
 
 
-def report(folder, options, n_rows=MILLION):
+def report(folder, options):
     spawn, periods = multiprocessing.get_context("spawn"), {}
     stop, queues = spawn.Event(), [spawn.Queue(), spawn.Queue()]
     with Daemon(folder) as daemon, Client(daemon.endpoint, timeout=MOST_SECONDS) as client:
@@ -73,7 +72,7 @@ def report(folder, options, n_rows=MILLION):
             spawn.Process(target=probe, args=(daemon.endpoint, with_ids, stop, queue)).start()
             queue.get(timeout=START_SECONDS)
         try:
-            for name, job in jobs(daemon, client, n_rows):
+            for name, job in jobs(daemon, client, options.rows):
                 began = time.monotonic()
                 job()
                 periods[name] = began, time.monotonic()

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from sdstream_client import Client
-from tests.daemons import START_SECONDS, Daemon, Plain
+from tests.daemons import START_SECONDS, ForkedDaemon, Plain
 
 _numbers = itertools.count()
 
@@ -11,7 +11,7 @@ _numbers = itertools.count()
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory):
     """One daemon for the tests that need only a model of their own."""
-    with Daemon(tmp_path_factory.mktemp("shared"), "--seed", 3, "--metrics", 0) as daemon:
+    with ForkedDaemon(tmp_path_factory.mktemp("shared"), "--seed", 3, "--metrics", 0) as daemon:
         yield daemon
         assert "internal error" not in daemon.log()
 

@@ -19,7 +19,7 @@ MOST_SECONDS = 120
 def misbehave(endpoint, reads, started, stop, sent):
     """Send batches as fast as the socket takes them."""
     X, y = stream(2000)
-    table, deadline = codec.pack_batch(read_batch(X)), time.monotonic() + MOST_SECONDS
+    table, deadline = codec.pack_batch(read_batch(X), slice(None)), time.monotonic() + MOST_SECONDS
     with Plain(endpoint, {zmq.SNDTIMEO: 100, zmq.SNDHWM: 8, zmq.RCVHWM: 1}) as call:
         while not stop.is_set() and time.monotonic() < deadline:
             with suppress(zmq.Again):
@@ -41,7 +41,11 @@ def run(folder, rounds):
         clients = [stack.enter_context(Plain(daemon.endpoint)) for _ in range(N_CLIENTS - 2)]
         X, _ = stream(2000)
         # Many classes make the replies large that the first bad client never reads.
-        clients[0]("learn_many", X=codec.pack_batch(read_batch(X)), y=[i % 20 for i in range(2000)])
+        clients[0](
+            "learn_many",
+            X=codec.pack_batch(read_batch(X), slice(None)),
+            y=[i % 20 for i in range(2000)],
+        )
         row, counts, poller = dict(enumerate(X[0].tolist())), [], zmq.Poller()
         by_socket = {call.socket: call for call in clients}
         for socket in by_socket:

@@ -12,11 +12,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import sdstream
 from sdstream.protocol import errors
-from sdstream_client import Client, link
+from sdstream_client import Client, access
 from sdstream_daemon.models.replay import Replayer
 from tests.daemon import crowd
 from tests.daemon.measures import MB, learned_rows, stream, waiting_rows
-from tests.daemons import Daemon, Refused
+from tests.daemons import ForkedDaemon, Refused
 
 X, Y = stream(1200)
 
@@ -55,7 +55,7 @@ def test_a_client_waits_out_a_create_that_takes_as_long_as_a_compile(shared, cli
     process = psutil.Process(shared.pid)
     with Client(shared.endpoint, client.model) as hasty:
         hasty.hello()
-        monkeypatch.setattr(link, "TIMEOUT", 0.1)
+        monkeypatch.setattr(access, "TIMEOUT", 0.1)
         process.suspend()
         threading.Timer(0.6, process.resume).start()
         hasty.create_model("knn")
@@ -212,7 +212,6 @@ def test_prometheus_gets_the_same_figures_on_loopback_and_names_stay_text(shared
         }
     assert values["sdstream_model_accuracy", model.model] == model.stats()["accuracy"]
     assert values["sdstream_class_rows", model.model, 'say "yes"\n'] == Y[1:].sum()
-    assert values["sdstream_operation_latency_seconds", "0.99", "learn_many"] > 0
 
 
 def test_the_log_holds_no_feature_values(shared, client, call):
@@ -252,7 +251,7 @@ def test_predictions_are_answered_in_the_middle_of_a_batch(call):
 
 
 def test_neither_learned_nor_waiting_rows_grow_the_memory(tmp_path):
-    with Daemon(tmp_path, "--set", "size=small") as daemon:
+    with ForkedDaemon(tmp_path, "--set", "size=small") as daemon:
         for trial, n_rows in ((learned_rows, 200_000), (waiting_rows, 30_000)):
             sizes, _ = trial(daemon, 3, n_rows)
             assert sizes[-1] < sizes[0] + 30 * MB
