@@ -16,6 +16,7 @@ from sdstream_client.link import PAUSE, Plan
 from sdstream_client.managing import Managing
 from sdstream_client.writer import BufferedWriter
 
+_TICK_MS = round(TICK * 1000)
 _RINGS = 4096  # of the bell, which are taken in at once
 
 
@@ -98,7 +99,7 @@ class SharedConnection(Connection):
                 bell = (self._bell or self._make_bell())[0]
                 poller = self._poller or self._make_poller(dealer.socket, bell)
                 self._is_polling = True
-                ready = poller.poll(0 if self.has_work else TICK * 1000)
+                ready = poller.poll(0 if self.has_work else _TICK_MS)
                 self._is_polling = False
                 for source, _ in ready:
                     if source is dealer.socket:
