@@ -130,12 +130,17 @@ class GiveLabel(Request, kw_only=True):
 
 
 class LabelMany(Request, kw_only=True):
-    """Give or correct many labels."""
+    """Give or correct many labels.
+
+    `more` says that further labels of the same batch follow, so the daemon waits for them before
+    it decides what to learn.
+    """
 
     op, result, writes = "label_many", results.Outcomes, True
     ids: Ids
     y: Labels
     w: Weights | None = None
+    more: bool = False
 
     def __post_init__(self) -> None:
         _check_lengths(len(self.ids), labels=self.y, weights=self.w)

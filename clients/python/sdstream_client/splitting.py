@@ -140,6 +140,8 @@ def pipeline(
                 message = request | rows.fields(chunk) | {"after": after}
                 if "once" in request:
                     message["once"] = request["once"] | {"offset": chunk.start}
+                if rows.batch is None and chunk.stop < rows.n_rows:
+                    message["more"] = True
                 waiting.append(link.send(message, writes))
                 n_sent, after = n_sent + 1, waiting[-1].seq if is_chained else None
             else:
