@@ -208,7 +208,8 @@ def _described(which: Distance, distance: float, usual: Summary, now: Summary) -
     if np.abs(new_deciles / scale - old_deciles).sum() <= np.abs(moves - np.median(moves)).sum():
         factor = max(scale, 1 / scale)
         power = 10.0 ** round(math.log10(factor))
-        factor = power if power > 1 and abs(factor / power - 1) < 0.15 else float(f"{factor:.2g}")
+        is_round = power >= 100 and 0.75 < factor / power < 1.33  # two medians are no more exact
+        factor = power if is_round else float(f"{factor:.2g}")
         if factor > 1:
             size = f"{factor:,g}" if scale > 1 else f"1/{factor:,g}"
             return "rescaled", f"is about {size} times its usual size; has its unit changed?"
