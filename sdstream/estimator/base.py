@@ -345,15 +345,6 @@ class Estimator(Hooks):
             balance(out, self._totals, NO_CLASSES, NO_WEIGHTS)
         return self._sorted(out)
 
-    def learn_batch(
-        self,
-        batch: Batch,
-        labels: Coded[Label],
-        weights: Floats | None = None,
-        predict: bool = False,
-    ) -> Floats:
-        return self.learn_examples(Examples(batch, labels, weights), predict)
-
     def learn_examples(self, examples: Examples, predict: bool = False) -> Floats:
         """`learn_many` for input that is already read.
 

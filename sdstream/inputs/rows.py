@@ -41,6 +41,7 @@ _WORD_STARTS = frozenset(ascii_letters) - {
 _NUMBER = re.compile(r"[+-]?(((0|[1-9]\d*)(\.\d*)?|\.\d+)(e[+-]?\d+)?|inf|infinity)", re.I | re.A)
 _DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.{0,30})?", re.A)
 _EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
+_NAIVE_EPOCH, _MICROSECOND = _EPOCH.replace(tzinfo=None), dt.timedelta(microseconds=1)
 
 
 class Moment(float):
@@ -217,9 +218,10 @@ def _number(value: Any) -> float | None:
 def _moment(when: dt.date) -> Moment:
     if not isinstance(when, dt.datetime):
         when = dt.datetime(when.year, when.month, when.day)
-    if when.tzinfo is None:
-        when = when.replace(tzinfo=dt.UTC)
-    return Moment((when - _EPOCH) // dt.timedelta(microseconds=1) / 1e6)
+    epoch = _NAIVE_EPOCH if when.tzinfo is None else _EPOCH
+    # The subtraction of pandas' own subclass is many times slower.
+    since = dt.datetime.__sub__(when, epoch) if when.year <= dt.MAXYEAR else when - epoch
+    return Moment(since // _MICROSECOND / 1e6)
 
 
 def _check_text(text: str, limit: int, what: str) -> str:

@@ -49,6 +49,7 @@ DAY = 1_704_153_600.0  # 2024-01-02
         (dt.date(2024, 1, 2), DAY),
         (np.datetime64("2024-01-02"), DAY),
         (pd.Timestamp("2024-01-02 00:00:00.01"), DAY + 0.01),
+        (pd.Timestamp("2024-01-02 01:00", tz="Europe/Paris"), DAY),
     ],
 )
 def test_a_value_means_the_same_in_a_row_and_in_a_batch(value, meaning):
