@@ -2,6 +2,7 @@
 
 import multiprocessing
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -39,6 +40,13 @@ def jobs(daemon, client, n_rows):
     yield "Learn 10,000 features", lambda: wide.learn_many(*columns)
     yield "Their `feature_importances`", wide.feature_importances
     yield "Their `explain_one`", lambda: wide.explain_one(dict(enumerate(columns[0][0])))
+
+    def learn_at_once():
+        models = [client.for_model(f"one of many {n}") for n in range(32)]
+        with ThreadPoolExecutor(len(models)) as pool:
+            list(pool.map(lambda model: model.learn_many(*stream(10_000)), models))
+
+    yield "Have 32 models learn at once", learn_at_once
 
     events.learn_many(X[:1000], y[:1000])
     first, ids = events.snapshot(), range(n_rows)

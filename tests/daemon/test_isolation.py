@@ -61,6 +61,17 @@ def test_another_model_answers_while_one_is_stuck(daemon, client, method):
         assert [call.receive().get("error") for _ in range(2)] == [None, None]
 
 
+def test_models_that_are_stuck_in_long_batches_do_not_keep_others_from_theirs(daemon, client):
+    rows = [dict(enumerate(row)) for row in X.tolist()]
+    with Plain(daemon.endpoint) as call:
+        with daemon.holding("learn_examples"):
+            for number in range(4):
+                call.send("learn_many", model=f"stuck-{number}", X=rows, y=Y.tolist())
+            daemon.wait_for("learn_examples")
+            assert len(client.predict_many(np.tile(X, (10, 1)))) == 6000
+        assert [call.receive()["result"] for _ in range(4)] == [{"rows": 600}] * 4
+
+
 def test_a_model_answers_with_ids_while_it_is_being_saved(daemon, client):
     with Plain(daemon.endpoint, model=client.model) as call:
         with daemon.holding("save"):

@@ -22,7 +22,7 @@ from sdstream.inputs.tables import DeclaredRows, Table
 from sdstream.protocol.errors import DaemonError
 from sdstream.protocol.policy import Policy
 from sdstream.scoring.columns import aligned
-from sdstream_daemon.models.pace import SLICE_SECONDS, Pace, give_way, in_thread
+from sdstream_daemon.models.pace import SLICE_SECONDS, Pace, give_way, in_thread, share
 from sdstream_daemon.storage.entries import Backfill, Entry, Hear, Learn, Observe, Served
 from sdstream_daemon.storage.records import Record
 
@@ -181,9 +181,9 @@ class Model:
             estimator, parts, start = self.estimator, [], 0
             while start < len(batch):
                 rows = batch[start : start + self._answering.rows(self._slice_seconds())]
-                parts.append(
-                    await self.call(self._answering.measure, len(rows), answer, estimator, rows)
-                )
+                async with share(len(batch)):
+                    work = self._answering.measure, len(rows), answer, estimator, rows
+                    parts.append(await self.call(*work))
                 start += len(rows)
         return parts[0] if len(parts) == 1 else await in_thread(_join_answers, parts)
 
@@ -267,7 +267,7 @@ class Model:
                 n_rows = min(n_rows, room)
             end = start + n_rows
             rows = examples if n_rows >= len(examples) and not start else examples[start:end]
-            async with self._steady, self._access:
+            async with self._steady, share(len(examples)), self._access:
                 began = time.monotonic()
                 parts.append(await in_thread(learn, rows))
             if time.monotonic() > began + 4 * seconds:

@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, asynccontextmanager
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -13,9 +14,13 @@ SLICE_SECONDS = 0.001
 FIRST_SLICE_ROWS = 64
 # A model uses one thread at a time, so this many can be slow before any other waits for a thread.
 MAX_THREADS = 256
+SHORT_BATCH_ROWS = 256
+SLICES_AT_ONCE = 2
+LONG_SLICE_SECONDS = 0.1
 
 _threads = ThreadPoolExecutor(MAX_THREADS, "sdstream-model")
 _queues: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
+_places: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()
 
 
 def in_thread(work: Callable[..., T], *args: Any) -> asyncio.Future[T]:
@@ -27,6 +32,24 @@ async def give_way() -> None:
     async with _queues.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
         await asyncio.sleep(0)  # the loop polls the sockets,
         await asyncio.sleep(0)  # and what it found goes ahead of this task
+
+
+@asynccontextmanager
+async def share(n_rows: int) -> AsyncIterator[None]:
+    """Around each slice of a batch. Few run at once, since each thread slows the loop's turns.
+
+    A short batch does not wait, and a slice that takes long gives up its place.
+    """
+    if n_rows <= SHORT_BATCH_ROWS:
+        yield
+        return
+    loop = asyncio.get_running_loop()
+    places = _places.setdefault(loop, asyncio.Semaphore(SLICES_AT_ONCE))
+    await places.acquire()
+    with ExitStack() as held:
+        held.callback(places.release)
+        held.callback(loop.call_later(LONG_SLICE_SECONDS, held.close).cancel)
+        yield
 
 
 class Pace:
