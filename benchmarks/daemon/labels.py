@@ -21,14 +21,16 @@ from benchmarks.pages import machine, markdown_table, rewrite
 from sdstream_client import Client
 from tests.daemon.measures import stream
 from tests.daemons import START_SECONDS, Daemon, Plain
-from tests.labels.schedules import SAMPLES, SCHEDULES, in_order, mean_range, replay
+from tests.labels.schedules import NEVER, SAMPLES, SCHEDULES, in_order, mean_range, replay
 
 SETTINGS = {"seed": 1, "time": "time"}
 DAY_ROWS, DAYS, WARM_ROWS = 400, 100, 10_000
 SAMPLE_DAYS, SAMPLE_WARM_ROWS = 75, {"letter": 4_000, "elec2": 10_000, "covtype": 10_000}
 RARE = 0.003
+N_SINGLY = 10  # of the schedules are also run with one label to a request, which takes long
 
 _numbers = itertools.count()
+_in_order = {}  # most schedules give the same labels in the end
 
 
 def load(folder, name):
@@ -50,7 +52,11 @@ def served(daemon, X, y, schedule, n_warm, singly):
         run = replay(client, X, y, DAY_ROWS, schedule, n_warm, singly)
         client.drop_model()
     reported = np.zeros_like(run.reported) if schedule.policy else run.reported
-    return run, *in_order(sdstream.create("sd", **SETTINGS), X, y, DAY_ROWS, reported, n_warm)
+    key = y.tobytes(), (reported < NEVER).tobytes(), n_warm
+    if key not in _in_order:
+        model = sdstream.create("sd", **SETTINGS)
+        _in_order[key] = in_order(model, X, y, DAY_ROWS, reported, n_warm)
+    return run, *_in_order[key]
 
 
 def schedule_cell(daemon, X, y, schedule, n_warm, singly):
@@ -70,8 +76,10 @@ def schedules(daemon, options):
         ways = [(n_warm, singly) for singly in (False, True) for n_warm in (WARM_ROWS, 0)]
         ways = ways[:2] if options.quick else ways
         rows = []
-        for name, schedule in SCHEDULES.items():
-            rows.append([name, *(schedule_cell(daemon, X, y, schedule, *way) for way in ways)])
+        for number, (name, schedule) in enumerate(SCHEDULES.items()):
+            own = ways if number < N_SINGLY else ways[:2]
+            cells = [schedule_cell(daemon, X, y, schedule, *way) for way in own]
+            rows.append([name, *cells, *[""] * (len(ways) - len(own))])
             print(*rows[-1], sep=" | ", flush=True)
         header = [title, "Warm", "Cold", "Warm, one at a time", "Cold, one at a time"]
         tables.append(markdown_table(header[: 1 + len(ways)], rows))

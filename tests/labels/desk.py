@@ -71,8 +71,7 @@ class Desk:
             return [receipt.code for receipt in receipts]
 
         labels = [(str(n), y, 1.0) for n, y in zip(ids, np.array(y, object).tolist(), strict=True)]
-        parts = [labels[start : start + 500] for start in range(0, len(labels), 500)]
-        return [code for part in parts for code in self.transact(label, part)]
+        return self.transact(label, labels)
 
     def label(self, event, y):
         return self.label_many([event], [y])[0]

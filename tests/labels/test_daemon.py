@@ -46,6 +46,13 @@ def test_labels_sent_one_at_a_time_in_any_order_are_all_learned(client):
     assert learned(client) == 200
 
 
+def test_a_shuffled_batch_of_labels_is_learned_in_the_order_of_its_events(client):
+    client.predict_many(X, ids=range(600))
+    shuffled = np.random.default_rng(0).permutation(600)
+    client.label_many(shuffled, Y[shuffled])
+    assert equals_twin(client, Y)
+
+
 def test_each_bad_id_gets_its_own_error(client):
     client.predict_many([ROW, ROW, ROW], ids=["done", "open", "old"])
     client.label("done", 1)

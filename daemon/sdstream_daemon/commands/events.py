@@ -196,7 +196,9 @@ async def _prepare_labels(
     y = [request.y.values[code] for code in request.y.codes.tolist()]
 
     def change(tx: Transaction) -> list[Message]:
-        receipts = _label(registry, model, tx, list(zip(request.ids, y, weights, strict=True)))
+        receipts = _label(
+            registry, model, tx, list(zip(request.ids, y, weights, strict=True)), request.more
+        )
         results = [receipt.code for receipt in receipts]
         return [{"results": results, "corrected": sum(r.corrected for r in receipts)}]
 
@@ -204,13 +206,17 @@ async def _prepare_labels(
 
 
 def _label(
-    registry: Registry, model: Model, tx: Transaction, labels: list[tuple[str, Label, float]]
+    registry: Registry,
+    model: Model,
+    tx: Transaction,
+    labels: list[tuple[str, Label, float]],
+    more: bool = False,
 ) -> list[events.Receipt]:
     if not tx.record.labels:
         return [events.Receipt(errors.UnknownIdError.code)] * len(labels)
     with upkeep.ledger_of(registry, model, tx) as ledger:
         receipts = events.label(ledger, labels)
-        order.advance(ledger)
+        order.after_labels(ledger, more)
     return receipts
 
 
@@ -274,7 +280,8 @@ async def review(registry: Registry, request: ops.Review) -> Message:
     for after in range(state.settled, state.last if top else 0, lookup.REVIEW_STEP):
         last = min(after + lookup.REVIEW_STEP, state.last)
         step = partial(lookup.scored, after=after, last=last, by=request.by, usual=usual)
-        keys, scores = map(np.append, (keys, scores), await registry.store.run(step))
+        new_keys, new_scores = await registry.store.run(step)
+        keys, scores = np.append(keys, new_keys), np.append(scores, new_scores)
         best = np.argsort(-scores, kind="stable")[:top]
         keys, scores = keys[best], scores[best]
     async with registry.gate(request.model):

@@ -22,8 +22,8 @@ SURPRISE = 1.0  # a row that adds this much to a debt waits to see what follows 
 MIN_FAIR_LABELS = 50.0  # fewer say nothing of the share of rows that is usually labelled
 FAIR_MEMORY = 2000.0  # in labels
 MIN_EVIDENCE = 8.0  # labels, before a debt is forgiven
-COMMON = 0.8  # the expected share above which a class is the usual outcome
-NEARLY_ALL = 0.97
+# Expected shares of a class: the usual outcome, and one beside which the others are rare
+COMMON, NEARLY_ALL = 0.88, 0.97
 RISKY = 1.5  # times the mean chance of any other outcome
 PICKED = 0.5  # in nats
 SLOW_MISSING = 0.25  # rows that may lack a label for each label of a slow class
@@ -141,7 +141,9 @@ def _evidence(own: float, around: float) -> float:
 def _may_have_gone(debtor: Any, usual_share: float) -> bool:
     """Rows are labelled about as often as ever, and not just those that looked unusual."""
     n, own, around = debtor.labelled, debtor.own, debtor.around
-    is_picked = around > COMMON * n and n - own > RISKY * (n - around)
+    # Picking doubtful rows does no harm unless it hides a class that has most of the rows.
+    is_absent = debtor.lately < (1 - ONE_SIDED) * min(n, LATELY)
+    is_picked = around > (0.5 if is_absent else COMMON) * n and n - own > RISKY * (n - around)
     is_as_often = n / (n + debtor.unlabelled) >= usual_share / 2
     return bool(n >= MIN_EVIDENCE and is_as_often and not is_picked)
 

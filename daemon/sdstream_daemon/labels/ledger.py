@@ -70,6 +70,7 @@ class State(msgspec.Struct):
     scout: Place | None = None
     frontier: int = 0  # a row at which it ends
     n_unseen: int = 0  # labels since the last search began
+    deferred: float | None = None  # the uptime at which more labels of a batch were promised
     n_searched: int = 0  # rows that it went through in vain
     is_expiring: bool = False  # it has ended, and held rows that are too old are being let go
     redo: Redo | None = None

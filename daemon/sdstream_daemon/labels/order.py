@@ -11,13 +11,15 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from sdstream.protocol.limits import MAX_BATCH_ROWS
 from sdstream_daemon.labels import ageing, events, fairness, lessons, mixing
 from sdstream_daemon.labels.fairness import UNFAIR, Walk
 from sdstream_daemon.labels.ledger import Labelled, Ledger, Place
 from sdstream_daemon.labels.stretches import Delays, Stretch
 from sdstream_daemon.labels.tables import HELD, Given
 
-STEP = 512  # rows in one transaction
+# Predictions with ids wait for a transaction, so one learns this many rows, or judges this many.
+STEP, LOOK = 200, 512
 STEP_BYTES = 4 << 20
 # Each label pays for a search through this many held rows, so that a long wait costs little.
 ROWS_PER_LABEL = 16
@@ -35,7 +37,7 @@ NEARLY_ALL = 0.99
 def advance(ledger: Ledger, thorough: bool = False) -> int:
     """Take one step. `thorough` looks at everything, whatever that costs. Returns rows learned."""
     state = ledger.state
-    state.busy = False
+    state.busy, state.deferred = False, None
     if state.redo:
         ageing.redo_some(ledger)
         state.busy = True
@@ -57,6 +59,14 @@ def advance(ledger: Ledger, thorough: bool = False) -> int:
     if is_due and state.busy:
         state.due = -math.inf
     return n_rows
+
+
+def after_labels(ledger: Ledger, more: bool) -> None:
+    """Take a step, unless `more` labels of the same batch follow. A batch is judged as a whole."""
+    if more and ledger.state.n_unseen < MAX_BATCH_ROWS:
+        ledger.state.deferred = ledger.clock.uptime
+    else:
+        advance(ledger)
 
 
 def release(ledger: Ledger) -> int:
@@ -88,7 +98,7 @@ def _move_cursor(ledger: Ledger, may_search: bool) -> list[tuple[int, int]]:
         _scout(ledger, state.scout)
         return []
     is_known = state.frontier > state.cursor
-    most = _step(ledger) if may_search or is_known else ROWS_PER_LABEL
+    most = _step(ledger) if is_known else LOOK if may_search else ROWS_PER_LABEL
     stretch = Stretch(ledger, state.cursor, state.walked.key, most)
     verdicts = stretch.walk(walked := ledger.walk_from(state.walked))
     n_passed = max(stretch.n_fair(verdicts), int((stretch.keys <= state.frontier).sum()))
@@ -97,13 +107,17 @@ def _move_cursor(ledger: Ledger, may_search: bool) -> list[tuple[int, int]]:
     state.provisional = stretch.provisional if is_blocked else 0.0
     if may_search or stretch.is_last:
         state.n_unseen, state.n_searched = 0, len(stretch.keys) - n_passed
+    if n_passed > _step(ledger):
+        state.frontier = max(state.frontier, int(stretch.keys[n_passed - 1]))
+        state.busy, state.n_searched = True, 0
+        return _pass(ledger, stretch, verdicts[: _step(ledger)])
     in_turn = _pass(ledger, stretch, verdicts[:n_passed]) if n_passed else []
     if not is_blocked:
         state.cursor = max(state.cursor, min(stretch.end, state.settled))
     if stretch.is_last:
         if is_blocked:
             _wait(ledger)
-    elif 2 * n_passed >= len(stretch.keys):  # the next step will get further, so it pays for itself
+    elif is_known or 2 * n_passed >= len(stretch.keys):  # the next step may well get further
         state.busy, state.n_searched = True, 0
     elif may_search:
         state.scout, state.busy = Place(int(stretch.keys[-1]), walked.tobytes()), True
@@ -113,7 +127,7 @@ def _move_cursor(ledger: Ledger, may_search: bool) -> list[tuple[int, int]]:
 def _scout(ledger: Ledger, place: Place) -> None:
     """Look further for the end of a fair stretch, without moving the cursor."""
     state = ledger.state
-    stretch = Stretch(ledger, place.key, place.key, STEP)
+    stretch = Stretch(ledger, place.key, place.key, LOOK)
     verdicts = stretch.walk(walked := ledger.walk_from(place))
     state.scout, state.busy = None, True
     state.n_searched += len(stretch.keys)

@@ -18,6 +18,7 @@ FEW_LABELS = 20  # among more, a class with a single label is taken for a slip
 ERRORS_OFF, SHARE_OFF, TIME_OFF = 3, 0.25, DAY / 2
 # A model's first labels, if some are missing and they took hours, wait this long for others.
 FIRST_WAIT, HOUR = 4 * DAY, 3600.0
+FIRST_ROWS = 384  # that a model learns first, or a quarter of the held ones; less than one look
 # When this many rows of other classes were expected and none was reported, labels may be corrected
 # for this long.
 SUSPICIOUS, PROVISIONAL = 20, 14 * DAY
@@ -114,29 +115,29 @@ class Stretch:
 
     def _is_plausible(self) -> NDArray[np.bool_]:
         """Up to which rows the labels look fair by themselves, with no probabilities to go by."""
-        ledger, delays = self._ledger, self._delays
-        n_missing, n_labels = self._gaps.cumsum(), ledger.figures["n_labels"]
-        is_whole: NDArray[np.bool_] = n_missing == 0
-        n_before = np.arange(len(self.keys))
-        is_enough = np.full(len(self.keys), True)
+        ledger, n_labels = self._ledger, self._ledger.figures["n_labels"]
+        n_missing, n_before = self._gaps.cumsum(), np.arange(len(self.keys))
+        is_fair: NDArray[np.bool_] = n_missing == 0
+        if len(real := np.flatnonzero(self._delays.is_real)) > 1 and not self._is_too_early():
+            # Two classes must have been reported for a row or a later one, or not be overdue.
+            second = real[np.argsort(ledger.figures["reached"][real])[-2]]
+            reached = ledger.figures["reached"][second]
+            is_reached = self.keys <= reached + int(2 * (reached - ledger.start) / n_labels[second])
+            # A small sample is fair only if the classes seem to come by the same way.
+            is_fair |= is_reached & ((n_missing <= n_before) | ~self._delays.is_slow.any())
         if ledger.n_waiting and not (ledger.state.n_learned or self._own.any()):
             # A model of one class or of a handful of rows would give wild answers to everything.
-            is_enough = np.logical_or.accumulate(self.codes != self.codes[0])
-            is_enough &= n_before >= min(FEW_LABELS, ledger.n_held // 4)
-        is_whole &= is_enough & (len(ledger.record.classes) > 1 or not ledger.n_waiting)
-        if len(real := np.flatnonzero(delays.is_real)) < 2:
-            return is_whole
-        # Two classes must have been reported for a row or a later one, or not be overdue.
-        second = real[np.argsort(ledger.figures["reached"][real])[-2]]
-        reached = ledger.figures["reached"][second]
-        is_reached = self.keys <= reached + int(2 * (reached - ledger.start) / n_labels[second])
-        # A small sample is fair only if nothing suggests that the classes come by different ways.
-        delay = delays.p90[real].max()
-        if not ledger.state.n_learned and delay > HOUR and self._ages[0] < FIRST_WAIT:
-            is_enough &= (
-                n_missing
-                <= fairness.SLOW_MISSING * n_before * n_labels[real].min() / n_labels.sum()
-            )
-        is_sample, is_most = not delays.is_slow.any(), n_missing <= n_before
-        is_whole |= is_enough & is_reached & (is_most | is_sample)
-        return is_whole
+            is_fair &= np.logical_or.accumulate(self.codes != self.codes[0])
+            is_fair &= n_before >= min(FIRST_ROWS, ledger.n_held // 4)
+        return is_fair & (len(ledger.record.classes) > 1 or not ledger.n_waiting)
+
+    def _is_too_early(self) -> bool:
+        """Whether a model's first labels took so long that a slower class may yet show itself."""
+        if self._ledger.state.n_learned or self._delays.p90.max() < HOUR:
+            return False
+        n_missing, n_rarer = self._gaps.sum(), len(self.codes) - np.bincount(self.codes).max()
+        # Few labels are missing, but far more than the rarer classes have: they may well be theirs.
+        is_suspicious = n_rarer < fairness.SLOW_MISSING * n_missing and n_missing < len(self.codes)
+        if is_suspicious:
+            return bool(self._ages[0] < 2 * FIRST_WAIT)
+        return bool(self._ages[0] < FIRST_WAIT and n_rarer < FEW_LABELS)

@@ -26,6 +26,7 @@ from sdstream_daemon.storage.transaction import Transaction
 WORK_SECONDS = 2.0
 # A search that labels have not paid for is made this long after them, or later if it is long.
 SEARCH_DELAY, SEARCH_DELAY_PER_ROW = 0.5, 1e-4
+BATCH_SECONDS = 5.0
 TICK_SECONDS = 3600.0  # a reboot costs a model's clock at most this much of the time before it
 
 _working: WeakKeyDictionary[Model, asyncio.Task[None]] = WeakKeyDictionary()
@@ -45,7 +46,10 @@ def _schedule(registry: Registry, model: Model, ledger: Ledger) -> None:
     wait = state.due - ledger.clock.now
     if ledger.clock.stamps and wait > 0:  # only an event moves this clock
         wait = math.inf
-    if owes_search := bool(state.n_unseen) and state.missing is not None:
+    owes_search = bool(state.n_unseen) and state.missing is not None and not state.deferred
+    if state.deferred:  # in case the rest of the batch never comes
+        wait = min(wait, BATCH_SECONDS - abs(ledger.clock.uptime - state.deferred))
+    elif owes_search:
         wait = min(wait, SEARCH_DELAY + SEARCH_DELAY_PER_ROW * state.n_searched)
     if ledger.record.pause is not None:
         wait = math.inf
