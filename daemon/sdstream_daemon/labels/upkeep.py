@@ -47,8 +47,8 @@ def _schedule(registry: Registry, model: Model, ledger: Ledger) -> None:
     if ledger.clock.stamps and wait > 0:  # only an event moves this clock
         wait = math.inf
     owes_search = bool(state.n_unseen) and state.missing is not None and not state.deferred
-    if state.deferred:  # in case the rest of the batch never comes
-        wait = min(wait, BATCH_SECONDS - abs(ledger.clock.uptime - state.deferred))
+    if state.deferred:
+        wait = _batch_wait(ledger)
     elif owes_search:
         wait = min(wait, SEARCH_DELAY + SEARCH_DELAY_PER_ROW * state.n_searched)
     if ledger.record.pause is not None:
@@ -63,6 +63,12 @@ def _schedule(registry: Registry, model: Model, ledger: Ledger) -> None:
             model.due = min(time.monotonic() + min(wait, TICK_SECONDS), sooner)
 
     ledger.tx.after(set_due)
+
+
+def _batch_wait(ledger: Ledger) -> float:
+    """For how much longer the rest of a batch of labels is waited for."""
+    since = ledger.state.deferred
+    return BATCH_SECONDS - abs(ledger.clock.uptime - since) if since else 0.0
 
 
 def start_work(registry: Registry, model: Model) -> asyncio.Task[None]:
@@ -83,7 +89,8 @@ def start_work(registry: Registry, model: Model) -> asyncio.Task[None]:
 async def _step(registry: Registry, model: Model, thorough: bool = False) -> None:
     def change(tx: Transaction) -> None:
         with ledger_of(registry, model, tx) as ledger:
-            order.advance(ledger, thorough or not ledger.state.busy)
+            if thorough or ledger.state.busy or _batch_wait(ledger) <= 0:
+                order.advance(ledger, thorough or not ledger.state.busy)
 
     if model.record.labels and not model.damage:
         await registry.transact(model, change)
