@@ -211,6 +211,8 @@ REFUSED = {
     "line 2: .*not valid Unicode": '{"y": 1}\n{"y": 2, "a": "\\ud800"}\n',
     "two values for 'a.b'": '{"y": 1, "a.b": 1, "a": {"b": 2}}\n',
     "row 2 is not a JSON object": '[{"y": 1}, 2]',
+    "is one JSON object of many lines": json.dumps({"rows": RECORDS}, indent=1),
+    "row 1 is not a JSON object": "[[1, 2]]",
     "line 2 is not JSON": '[{"y": 1},\n]',
     "line 1 looks like data.*--no-header": BODY,
     "line 1 looks like data, not": "1.5,y\n0.5,n\n2.5,y\n",
@@ -388,6 +390,20 @@ def test_what_is_left_out_around_the_table_is_said(read, capsys):
 def test_a_last_row_that_only_looks_like_a_total_is_kept(read):
     rows = read("brand,price,y\nTotal,1.5,0\nShell,1.6,1\nTotal,1.7,1\n")
     assert rows[-1] == ({"brand": "Total", "price": 1.7}, 1)
+    assert read("a,y\n1,Good\n2,Poor\n3,Average\n")[-1] == ({"a": 3}, "Average")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a,y\n1,p\n2,q\n3,Total\n",
+        "y,a\np,1\nq,2\nMean,1.5\n",
+        "y,a\np,1\nq,2\nAll figures are rounded.,\n",
+        "a,y\nWhich colour is it?,Did you buy it?\n" + "red,p\nblue,q\n" * 5,
+    ],
+)
+def test_text_around_the_table_never_becomes_a_class(read, text):
+    assert {y for _, y in read(text)} == {"p", "q"}
 
 
 def test_libsvm_has_zeros_for_what_a_row_or_the_whole_file_leaves_out(read):

@@ -17,7 +17,7 @@ from sdstream_cli.files.storage import Storage
 
 OPENING_CHARACTERS = 4096
 # Below a comment it is not JSON, but JSON's reader then has the message that helps.
-JSON_ARRAY = re.compile(r"\s*((//|#|```).*\s+)*\[\s*(\{|\]\s*$)")
+JSON_ARRAY = re.compile(r"\s*((//|#|```).*\s+)*\[\s*([{[]|\]\s*$)")
 LIBSVM_LINE = re.compile(r"\s*[-+.\deE]+(\s+(qid|\d+):[-+.\deE]+)*\s*")
 
 
@@ -37,7 +37,12 @@ def open_format(storage: Storage, options: FileOptions, features: Iterable[str])
     head = [line for _, line in islice(filled_lines(storage), HEAD_ROWS)]
     if not head:
         raise InputError("is empty")
-    if any(re.match(r'\s*\{\s*"', line) for line in head[:2]) or head[0].strip() in ("{", "{}"):
+    if head[0].strip() == "{":
+        raise InputError(
+            "is one JSON object of many lines; give an array of objects, or one object a line, "
+            "as `jq -c '.rows[]'` writes them"
+        )
+    if any(re.match(r'\s*\{\s*"', line) for line in head[:2]) or head[0].strip() == "{}":
         return JsonLines(storage)
     statements = (line.strip() for _, line in filled_lines(storage))
     if next((s for s in statements if s[0] != "%"), "").lower().startswith("@relation"):

@@ -15,10 +15,11 @@ FOOT_ROWS = 20
 EXTRA_HEADER_ROWS = 2
 FIGURE = re.compile(r"[-+(]?[$€£¥₹]? ?-?[.,]?\d[\d.,:/' \xa0\u202fTZeE+-]*(\s?\D{1,7})?")
 TOTAL = re.compile(
-    r"(grand |sub-?|overall )?(totals?|totale|totaal|sum|summe|somme|gesamt\w*|average|mean"
+    r"(grand |sub-?|overall )?(totals?|totale|totaal|sum|summe|somme|gesamt\w*"
     r"|итого|合計|合计|总计)\b.{0,20}",
     re.I,
 )
+AVERAGE = re.compile("(average|mean):?", re.I)
 NOTE = re.compile(
     r"(sources?|notes?|quelle|generated|exported|printed|created|copyright|end of|data as of)\b"
     r"|[©*†#] ?\w|```$|\(?\d+ (rows?|records?)\b",
@@ -64,7 +65,7 @@ def find_header(records: list[Record], width: int, options: FileOptions, known: 
     last, notes = header, []
     below = [r for r in records if r.line > header.line and n_filled(r.cells)]
     for record in below[:EXTRA_HEADER_ROWS]:
-        if len(record.cells) != width or not sample.is_words_above_figures(record):
+        if len(record.cells) != width or not sample.is_second_header(record):
             break
         last = record
         notes.append(f"line {record.line} is left out as part of the header")
@@ -111,10 +112,13 @@ class _Sample:
             cell in values or is_figure(cell) for cell, values, _ in columns
         )
 
-    def is_words_above_figures(self, record: Record) -> bool:
-        above = [cell for cell, _, has_figures in self._columns(record) if has_figures]
-        words = sum(not _is_missing(cell) for cell in above)
-        return self.is_unlike_data(record) and 2 * words >= len(above) > 0
+    def is_second_header(self, record: Record) -> bool:
+        """Such as units above figures, or a survey's questions above its few answers."""
+        columns = self._columns(record)
+        above = [cell for cell, _, has_figures in columns if has_figures]
+        is_words = 2 * sum(not _is_missing(cell) for cell in above) >= len(above) > 0
+        questions = sum(_is_prose(c) and 4 * len(set(v)) <= len(v) for c, v, _ in columns if v)
+        return self.is_unlike_data(record) and (is_words or questions > 1)
 
     def is_data(self, record: Record, known: set[str]) -> bool:
         counting = [list(map(str, range(n, n + len(record.cells)))) for n in (0, 1)]
@@ -129,23 +133,27 @@ class _Sample:
         return 2 * alike >= len(record.cells)
 
 
-def is_footer(cells: Sequence[str], occurs: Callable[[int, str], bool]) -> bool:
-    """Whether a last row is a total or a note. `occurs` says if a column has a text higher up."""
-    filled = [(j, cell.strip()) for j, cell in enumerate(cells) if cell.strip()]
-    if not filled or len(cells) < 2:
-        return not filled
-    (j, first), rest = filled[0], [cell for _, cell in filled[1:]]
-    if TOTAL.fullmatch(first):
-        is_one = all(is_figure(cell) or _is_missing(cell) or TOTAL.fullmatch(cell) for cell in rest)
+def is_footer(cells: Sequence[str], above: Callable[[int], Sequence[str]]) -> bool:
+    """Whether a last row is a total or a note. `above` gives a column's texts higher up."""
+    words = {j: cell.strip() for j, cell in enumerate(cells) if not _is_missing(cell)}
+    figures = {j for j, cell in words.items() if is_figure(cell) and not NOTE.match(cell)}
+    if len(cells) < 2 or not (texts := {j: words[j] for j in words.keys() - figures}):
+        return False
+    j, first = min(texts.items())
+    if all(map(TOTAL.fullmatch, texts.values())) or (AVERAGE.fullmatch(first) and len(texts) == 1):
+        # "Average" may well be a class, so it counts only at the start of the row.
+        is_one = j == min(words) or not AVERAGE.fullmatch(first)
+    elif len(words) > 1:
+        is_one = False
     else:
-        is_one = not rest and (bool(NOTE.match(first)) or (len(cells) > 2 and _is_prose(first)))
-    return is_one and not occurs(j, first)
+        is_one = bool(NOTE.match(first)) or (_is_prose(first) and not any(map(_is_prose, above(j))))
+    return is_one and first not in map(str.strip, above(j))
 
 
 def is_note(cells: Sequence[str], follows_gap: bool) -> bool:
     """Whether a line with the wrong number of fields is a note, rather than a row cut short."""
     first = cells[0].strip()
-    if NOTE.match(first) or TOTAL.fullmatch(first):
+    if NOTE.match(first) or TOTAL.fullmatch(first) or AVERAGE.fullmatch(first):
         return True
     return _is_prose(first) if len(cells) == 1 else follows_gap and _is_prose(first)
 
@@ -169,4 +177,4 @@ def _is_missing(text: str) -> bool:
 
 
 def _is_prose(text: str) -> bool:
-    return bool(re.search(r"[^\W\d]{2}.* \S", text))
+    return bool(re.search(r"[^\W\d]{2}.* \S.* \S", text))

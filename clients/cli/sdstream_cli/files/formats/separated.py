@@ -113,11 +113,11 @@ class Separated(Format):
             return
         last = held
 
-        def occurs(j: int, text: str) -> bool:
-            return bool(pc.any(pc.equal(pc.utf8_trim_whitespace(last[j][:-1]), text)).as_py())
+        def above(j: int) -> list[str]:
+            return list(last[j][:-1].unique().to_pylist())
 
         for _ in range(min(FOOT_ROWS, len(last) - 1)):
-            if not is_footer(cells := [column[-1].as_py() for column in last.columns], occurs):
+            if not is_footer(cells := [column[-1].as_py() for column in last.columns], above):
                 break
             self._notes.append(left_out(cells))
             last = last[:-1]
@@ -135,7 +135,7 @@ class Separated(Format):
             if record.line <= self._header_end or not "".join(record.cells).strip():
                 continue
             if len(record.cells) == len(self._names):
-                if footer and not is_footer(record.cells, lambda j, text: False):
+                if footer and not is_footer(record.cells, lambda j: ()):
                     raise self._ragged(footer[0])
                 yield record
             elif len(footer) < FOOT_ROWS and is_note(

@@ -34,11 +34,11 @@ class Workbook(Format):
         self._numbers = [n for n, row in enumerate(rows[end:], end + 1) if not _is_blank(row)]
         self._rows = [rows[n - 1] for n in self._numbers]
 
-        def occurs(j: int, text: str) -> bool:
-            return any(row[j] == text for row in self._rows[:-1])
+        def above(j: int) -> list[str]:
+            return [row[j] for row in self._rows[:-1] if isinstance(row[j], str)]
 
         for _ in range(min(FOOT_ROWS, len(self._rows) - 1)):
-            if not is_footer(_texts(self._rows[-1]), occurs):
+            if not is_footer(_texts(self._rows[-1]), above):
                 break
             notes.append(left_out(_texts(self._rows.pop())))
         self.notes = header_notes + notes
