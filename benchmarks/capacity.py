@@ -17,7 +17,6 @@ COPIES = 40
 NODES = (1, 2, 10, 100)
 NODE_BYTES = 16e9
 MOST_MODELS = 10_000
-COPYING_SHARE = 0.1
 
 SUMMARY = """\
 Measured on {machine} with elec2, a default model and loopback TCP without keys.
@@ -31,8 +30,8 @@ evenly over many models. Each column is a limit for that work alone.
 
 **One daemon stops being enough** at any figure of the first line; plan for half of it, to leave
 room for bursts. More nodes never speed up one model's learning, since it has one writer, but each
-replica adds the first line's predictions to that model. A tenth of a replica's core copies about
-{fresh:,.0f} changed models a second, so with more busy models than that, raise `--follow-every`."""
+replica adds the first line's predictions to that model. A replica learns its writer's rows again from
+the log, so the time that they take is not free for its predictions."""
 
 
 def capacity(X: pd.DataFrame, y: pd.Series, scratch: Path) -> str:
@@ -54,12 +53,12 @@ def capacity(X: pd.DataFrame, y: pd.Series, scratch: Path) -> str:
             "`predict_one(x, id=…)`": cost(
                 lambda i: client.predict_one(rows[i], id=next(ids)), CALLS
             ),
-            "Exporting a model, as for a replica": cost(lambda _: client.export_model(), COPIES),
+            "Exporting a model, as for a new replica": cost(lambda _: client.export_model(), COPIES),
         }
         file, before = client.export_model(), process.memory_info().rss
         costs["Importing it"] = cost(lambda i: client.for_model(str(i)).import_model(file), COPIES)
         memory = (process.memory_info().rss - before) / COPIES
-    learned, _, batched, single, kept, exported, imported = (1 / c for c in costs.values())
+    learned, _, batched, single, kept, *_ = (1 / c for c in costs.values())
     projection = []
     for n in NODES:
         copies = min(n, 2)
@@ -74,7 +73,6 @@ def capacity(X: pd.DataFrame, y: pd.Series, scratch: Path) -> str:
         file=len(file) / 1e6,
         node=NODE_BYTES / 1e9,
         projection=markdown_table(header, projection),
-        fresh=COPYING_SHARE * min(exported, imported),
     )
     table = markdown_table(["Work", "Daemon's processor time, µs", "A second, a core"], measured)
     return f"{table}\n\n{summary}"

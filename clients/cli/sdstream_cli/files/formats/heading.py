@@ -155,7 +155,7 @@ def is_note(cells: Sequence[str], follows_gap: bool) -> bool:
     first = cells[0].strip()
     if NOTE.match(first) or TOTAL.fullmatch(first) or AVERAGE.fullmatch(first):
         return True
-    return _is_prose(first) if len(cells) == 1 else follows_gap and _is_prose(first)
+    return (follows_gap and not is_figure(first)) or (len(cells) == 1 and _is_prose(first))
 
 
 def left_out(cells: Sequence[str]) -> str:
