@@ -30,8 +30,8 @@ evenly over many models. Each column is a limit for that work alone.
 
 **One daemon stops being enough** at any figure of the first line; plan for half of it, to leave
 room for bursts. More nodes never speed up one model's learning, since it has one writer, but each
-replica adds the first line's predictions to that model. A replica learns its writer's rows again from
-the log, so the time that they take is not free for its predictions."""
+replica adds the first line's predictions to that model. A replica learns its writer's rows
+again from the log, so the time that they take is not free for its predictions."""
 
 
 def capacity(X: pd.DataFrame, y: pd.Series, scratch: Path) -> str:
@@ -53,7 +53,7 @@ def capacity(X: pd.DataFrame, y: pd.Series, scratch: Path) -> str:
             "`predict_one(x, id=…)`": cost(
                 lambda i: client.predict_one(rows[i], id=next(ids)), CALLS
             ),
-            "Exporting a model, as for a new replica": cost(lambda _: client.export_model(), COPIES),
+            "Exporting a model": cost(lambda _: client.export_model(), COPIES),
         }
         file, before = client.export_model(), process.memory_info().rss
         costs["Importing it"] = cost(lambda i: client.for_model(str(i)).import_model(file), COPIES)
