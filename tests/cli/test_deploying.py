@@ -45,10 +45,16 @@ def folder():
         yield Path(name)
 
 
-def warm_cache():
-    sdstream.warm_up()
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return os.environ.get("NUMBA_CACHE_DIR") or home / "sdstream"
+@pytest.fixture(scope="module")
+def kernels(tmp_path_factory):
+    """A cache of only what `sdstream warm-up` makes, taken from this user's. Empty if `COLD`."""
+    cache = tmp_path_factory.mktemp("kernels")
+    if not COLD:
+        env = os.environ | {"NUMBA_DEBUG_CACHE": "1"}
+        said = subprocess.check_output([*SDSTREAM, "warm-up"], env=env, text=True)
+        for used in {Path(index).parent for index in re.findall(r"'(.*\.nbi)'", said)}:
+            shutil.copytree(used, cache / used.name)
+    return cache
 
 
 def free_port():
@@ -77,18 +83,27 @@ def use(client, folder):
     assert client.predict_one({"x": 9}, id="a") is True
     client.label("a", True)
     client.rollback(client.snapshot())
+    shop = client.for_model("shop")
+    shop.create_model(settings={"entities": ["card"], "time": "t", "label_delay": "5s"})
+    events = [{"card": t % 9, "t": t, "sum": t % 7, "note": f"order {t}"} for t in range(600)]
+    shop.learn_many(events, [t % 3 for t in range(600)])
+    shop.predict_many(events[-2:], ids=["a", "b"])
+    for label in (1, 2):
+        shop.label_many(["a", "b"], [0, label])
+    assert shop.lookup("b")["reasons"] and shop.explain_one(events[-1]) and shop.strongest_rules()
+    shop.erase("card", [1])
     client.backup(folder / "backup.tar")
     assert b"state.db" in (folder / "backup.tar").read_bytes()
 
 
-def test_the_daemon_serves_under_the_units_filter_and_sandbox(folder):
+def test_the_daemon_serves_under_the_units_filter_and_sandbox(folder, kernels):
     unit, tcp, metrics, http = read_unit(UNIT), free_port(), free_port(), free_port()
     settings = own_folder(folder / "settings")
     server, client = (zmq.auth.create_certificates(settings, name) for name in ("server", "client"))
     shutil.copy(ROOT / "systemd/sdstream.toml", settings)
     places = {
         "/var/lib/sdstream": own_folder(folder / "state"),
-        "/var/cache/sdstream": own_folder(folder / "cache", None if COLD else warm_cache()),
+        "/var/cache/sdstream": own_folder(folder / "cache", kernels),
         "/tmp": own_folder(folder / "tmp"),
     }
     variables = unit["Environment"][0].replace("%S", "/var/lib").replace("%C", "/var/cache")
@@ -157,7 +172,7 @@ def build_image(places, steps, source):
         subprocess.run([*line, "sh", "-c", step], env=os.environ | env, check=True)
 
 
-def test_the_containers_command_serves_as_process_1_on_a_read_only_root(folder):
+def test_the_containers_command_serves_as_process_1_on_a_read_only_root(folder, kernels):
     env, steps, others = read_containerfile()
     image, volume = own_folder(folder / "image"), own_folder(folder / "volume")
     command = json.loads(others["ENTRYPOINT"]) + json.loads(others["CMD"])
@@ -166,7 +181,7 @@ def test_the_containers_command_serves_as_process_1_on_a_read_only_root(folder):
         places = {"/opt/sdstream": image, "/tmp": own_folder(folder / "tmp")}
         build_image(places | {others["VOLUME"]: volume}, steps, folder / "source")
     else:  # the installed package and its kernels, which are compiled for this very processor
-        own_folder(image / "kernels", warm_cache())
+        own_folder(image / "kernels", kernels)
         env = {name: value for name, value in env.items() if not name.startswith("NUMBA_CPU")}
         command[:1] = SDSTREAM
     alone = ["--unshare-pid", "--as-pid-1", "--ro-bind", image, "/opt/sdstream"]
