@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from sdstream.errors import expect
+from sdstream.errors import InputError, expect
 from sdstream.estimator.answers import Answers
 from sdstream.estimator.base import Estimator
 from sdstream.history.events import as_given, event_numbers, numbered, with_long_ids_as_text
@@ -20,8 +20,10 @@ from sdstream.inputs.batches import read_batch
 from sdstream.inputs.columns import Columns
 from sdstream.inputs.examples import Examples, Votes, read_examples
 from sdstream.inputs.rows import Name, Row, read_label, read_row, read_weight
-from sdstream.inputs.tables import Batch, Floats
+from sdstream.inputs.tables import Batch, Floats, Table
 from sdstream.persistence.migrations import Saved
+
+BACKFILL_ROWS = 8_192  # at a time, since rows with their features take much more memory
 
 
 class Observing(Estimator):
@@ -92,7 +94,12 @@ class Observing(Estimator):
         return read_row(with_long_ids_as_text(x, self.entities) if type(x) is dict else x)
 
     def _read_batch(self, X: Any) -> Batch:
-        return read_batch(with_long_ids_as_text(X, self.entities) if self.entities else X)
+        batch = read_batch(with_long_ids_as_text(X, self.entities) if self.entities else X)
+        if isinstance(batch, Table) and batch.declared and len(batch):
+            for name in self.entities:  # a misspelt one would silently have no history
+                if name not in batch.names and name not in self._columns.slots:
+                    raise InputError(f"entities names {name!r}, but there is no such column")
+        return batch
 
     def _is_added(self, name: Name) -> bool:
         return name == EVENT_NUMBER if self.history is None else self.history.is_feature(name)
@@ -136,6 +143,11 @@ class Observing(Estimator):
                 labels = examples.labels
                 self.check_labels([labels.values[i] for i in np.unique(labels.codes).tolist()])
                 self._columns.note_width(examples.batch)
+                if len(examples) > BACKFILL_ROWS and not predict:
+                    self.history.check(examples.batch)
+                    for start in range(0, len(examples), BACKFILL_ROWS):
+                        self.learn_examples(examples[start : start + BACKFILL_ROWS])
+                    return np.empty((0, len(self.classes)))
                 examples = self.history.backfill(examples)
             if examples.votes is None and self._served.count:
                 examples = replace(examples, votes=self._served.take(event_numbers(examples.batch)))

@@ -12,9 +12,7 @@ from sdstream.estimator.base import Estimator
 from sdstream.history.batches import joined, joined_codes, weighty_labels
 from sdstream.inputs.examples import Examples
 from sdstream.inputs.rows import Label
-from sdstream.inputs.tables import Coded, Floats
-
-_ANY_LABEL = "no label"
+from sdstream.inputs.tables import Coded, Floats, Table
 
 
 class Replay:
@@ -47,7 +45,10 @@ class Replay:
             model.check_labels(labels.values)
             new = replace(new, batch=model.history.replay(waiting, new.batch, labels, arrived))
         together = _joined([*due, new])
-        proba = model.replay_examples(together, arrived)
+        if (together.labels.codes < 0).any():
+            proba = self._replay_in_pieces(together, arrived)
+        else:
+            proba = model.replay_examples(together, arrived)
         assert together.votes is not None
         votes[:] = together.votes[n_due:]
         self._waiting.append(new[max(int(arrived[-1]) - n_due, 0) :])
@@ -61,7 +62,36 @@ class Replay:
             self._n_arrived += len(examples)
             if self.model.history is not None:
                 self.model.history.hear(examples.batch, _labels([examples]))
-            self.model.learn_examples(_joined([examples]))
+            self.model.learn_examples(_labelled(_joined([examples])))
+
+    def _replay_in_pieces(self, together: Examples, arrived: NDArray[np.int64]) -> Floats:
+        """`replay_examples`, which takes only labelled rows to learn, for rows with gaps.
+
+        A piece learns copies of the labelled rows and then holds the rows to answer. The copies
+        must already have their votes, unless labels come at once, when votes are of no use.
+        """
+        model, first = self.model, len(together) - len(arrived)
+        n_labelled = np.append(0, np.cumsum(together.labels.codes >= 0))
+        is_immediate = bool((arrived == np.arange(first, len(together))).all())
+        answers, start, learned = [], 0, 0
+        while start < len(arrived):
+            end = len(arrived) if is_immediate else arrived.searchsorted(first + start, "right")
+            due, new = together[learned : arrived[end - 1]], together[first + start : first + end]
+            piece = _joined([_labelled(due), new])
+            proba = model.replay_examples(
+                piece, n_labelled[arrived[start:end]] - n_labelled[learned]
+            )
+            assert new.votes is not None and piece.votes is not None
+            new.votes[:] = piece.votes[-len(new) :]
+            answers.append((slice(start, end), model.classes, proba))
+            start, learned = int(end), int(arrived[end - 1])
+        out, places = (
+            np.zeros((start, len(model.classes))),
+            {y: j for j, y in enumerate(model.classes)},
+        )
+        for rows, classes, proba in answers:
+            out[rows, [places[label] for label in classes]] = proba
+        return out
 
     def _take(self, most: int) -> list[Examples]:
         taken = []
@@ -81,11 +111,23 @@ def _labels(parts: Sequence[Examples]) -> Coded[Label]:
 
 
 def _joined(parts: Sequence[Examples]) -> Examples:
-    """Rows without a label get any label and no weight."""
-    labels, weights = _labels(parts), None
-    if (labels.codes < 0).any() or any(part.weights is not None for part in parts):
-        given = [np.ones(len(part)) if part.weights is None else part.weights for part in parts]
-        weights = np.where(labels.codes < 0, 0.0, np.concatenate(given))
-        labels = Coded(np.maximum(labels.codes, 0), labels.values or [_ANY_LABEL])
+    weights = None
+    if any(part.weights is not None for part in parts):
+        weights = np.concatenate(
+            [np.ones(len(p)) if p.weights is None else p.weights for p in parts]
+        )
+    batch = joined([part.batch for part in parts])
     votes = np.concatenate([part.votes for part in parts if part.votes is not None])
-    return Examples(joined([part.batch for part in parts]), labels, weights, votes, observed=True)
+    return Examples(batch, _labels(parts), weights, votes, observed=True)
+
+
+def _labelled(examples: Examples) -> Examples:
+    batch, weights, votes = examples.batch, examples.weights, examples.votes
+    kept = np.flatnonzero(examples.labels.codes >= 0)
+    return Examples(
+        batch[kept] if isinstance(batch, Table) else [batch[i] for i in kept.tolist()],
+        examples.labels[kept],
+        None if weights is None else weights[kept],
+        None if votes is None else votes[kept],
+        observed=True,
+    )

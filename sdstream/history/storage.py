@@ -121,6 +121,11 @@ class Frozen:
         s.kept_slots, s.n_kept, s.n_frozen = reserved(s.n_records, np.int32), 0, s.n_records
         self._journal = s.kept_slots, as_bytes(s.kept)
 
+    def __del__(self) -> None:
+        with self._lock:
+            if self._ledger is not None and self._ledger.kept_slots is self._journal[0]:
+                _thaw(self._ledger)
+
     def state(self) -> dict[str, Any]:
         """Arrays and plain values, for a model file. Any thread may ask."""
         if (s := self._ledger) is not None:
@@ -131,10 +136,14 @@ class Frozen:
                     records[slots[: s.n_kept]] = kept[: s.n_kept]
                     self._state |= {"records": records, "queue": queue}
                     self._ledger = None
-                    thaw(s)
+                    _thaw(s)
         return self._state
 
 
-def thaw(s: Ledger) -> None:
+def _thaw(s: Ledger) -> None:
     s.n_frozen = s.n_kept = 0
-    s.is_kept, s.kept, s.kept_slots = np.empty(0, np.uint8), np.empty(0, RECORD), s.stack[:0]
+    s.is_kept, s.kept, s.kept_slots = (
+        np.empty(0, np.uint8),
+        np.empty(0, RECORD),
+        np.empty(0, np.int32),
+    )

@@ -11,9 +11,10 @@ from sklearn.metrics import average_precision_score
 
 import sdstream
 from sdstream import InputError, SDClassifier
-from sdstream.history import served
+from sdstream.history import observing, served
 from sdstream.history.replay import Replay
 from sdstream.history.wording import phrase, sentence
+from sdstream.inputs.batches import read_batch
 from sdstream.inputs.examples import Examples, read_examples
 from sdstream.inputs.tables import Coded
 from sdstream_cli.orders import make_orders
@@ -27,7 +28,11 @@ def make(**settings):
 
 def replayed(model, rows, labels, delay, step):
     """Each row's probabilities by label."""
-    replay, examples, answers = Replay(model), read_examples(pd.DataFrame(rows), labels), []
+    coded = Coded.of([y for y in labels if y is not None] + labels)
+    values = [y for y in coded.values if y is not None]
+    codes = np.where(coded.codes < len(values), coded.codes, -1)[-len(labels) :]
+    examples = Examples(read_batch(pd.DataFrame(rows)), Coded(codes, values))
+    replay, answers = Replay(model), []
     arrived = np.maximum(np.arange(len(rows)) - delay, 0)
     for start in range(0, len(rows), step):
         proba = replay.feed(examples[start : start + step], arrived[start : start + step])
@@ -36,13 +41,14 @@ def replayed(model, rows, labels, delay, step):
     return answers
 
 
-@pytest.mark.parametrize("entities", [["card", "shop"], []])
+@pytest.mark.parametrize(("entities", "gaps"), [(["card", "shop"], 0), (["card"], 3), ([], 0)])
 @pytest.mark.parametrize("delay", [0, 50])
-def test_a_replay_answers_as_observing_predicting_and_learning_row_by_row(entities, delay):
+def test_a_replay_answers_as_observing_predicting_and_learning_row_by_row(entities, gaps, delay):
     rows, labels = stream(700, classes="cab")
+    labels = [None if gaps and (i < 40 or i % gaps) else y for i, y in enumerate(labels)]
     model, events, answers = make(entities=entities), [], []
     for i, row in enumerate(rows):
-        if i > delay:
+        if i > delay and labels[i - delay - 1]:
             model.learn_one(events[i - delay - 1], labels[i - delay - 1])
         events.append(model.observe_one(row))
         answers.append(model.predict_proba_one(events[-1]))
@@ -61,20 +67,6 @@ def test_flipping_labels_that_have_not_arrived_changes_no_answer(classes):
         flipped = replayed(make(), rows, labels[:first] + other[first:], 400, 2_200)
         assert flipped[: first + 401] == answers[: first + 401]
         assert flipped[first + 401 :] != answers[first + 401 :]
-
-
-def test_a_replay_observes_rows_that_never_get_a_label():
-    rows, labels = stream(200)
-    examples, model = read_examples(rows, labels), make()
-    codes = np.where(np.arange(200) % 3 | (np.arange(200) < 60), -1, examples.labels.codes)
-    examples = Examples(examples.batch, Coded(codes.astype(np.int32), examples.labels.values))
-    replay, arrived = Replay(model), np.maximum(np.arange(200) - 10, 0)
-    for start in range(0, 200, 50):
-        replay.feed(examples[start : start + 50], arrived[start : start + 50])
-    replay.finish()
-    assert model.rows_learned == (codes >= 0).sum() and model.classes == [False, True]
-    count = sum(row.get("shop") == "shop-1" for row in rows)
-    assert model.observe_one(rows[-1] | {"shop": "shop-1"})["shop: earlier events"] == count
 
 
 @pytest.mark.parametrize("batch", [list, pd.DataFrame, pl.DataFrame])
@@ -146,6 +138,31 @@ def test_long_ids_keep_their_last_digits(batch):
     model.learn_many(batch([{"user": 2**62}, {"user": 2**62 + 1}, {"user": 5}]), [0, 1, 1])
     users = 2**62, str(2**62 + 1), 2**62 + 2, 5
     assert [model.observe_one({"user": u})["user: earlier events"] for u in users] == [1, 1, 0, 1]
+
+
+def test_a_long_backfill_is_checked_whole_and_teaches_the_same_in_parts(monkeypatch):
+    rows, labels = stream(300)
+    whole, parts = make(label_delay="1d"), make(label_delay="1d")
+    whole.learn_many(rows, labels)
+    monkeypatch.setattr(observing, "BACKFILL_ROWS", 70)
+    with pytest.raises(InputError, match="row 300 of the batch"):
+        parts.learn_many([*rows, {"card": 1}], [*labels, True])
+    parts.learn_many(rows, labels)
+    assert parts.to_bytes() == whole.to_bytes()
+
+
+def test_a_frame_without_an_entitys_column_is_refused():
+    with pytest.raises(InputError, match="entities names 'card', but there is no such column"):
+        make().learn_many(pd.DataFrame({"Card": [1], "shop": [1], "time": [1]}), [True])
+
+
+def test_an_event_that_was_edited_is_read_again():
+    model = make()
+    model.learn_many(*stream(300))
+    event = model.observe_one(stream(301)[0][-1] | {"shop": "shop-1"})
+    answer = model.predict_proba_one(event)
+    event["shop"] = "shop-2"
+    assert model.predict_proba_one(event) != answer
 
 
 def test_a_refused_label_leaves_the_history_alone():
