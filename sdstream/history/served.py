@@ -60,7 +60,7 @@ class Served:
         if self._numbers.item(place := int(number) % MOST_EVENTS) != int(number):
             return None
         self._numbers[place] = FREE
-        return self._votes[place]
+        return self._votes[place, :]
 
     def state(self) -> dict[str, Any]:
         held = self._numbers != FREE

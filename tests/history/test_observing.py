@@ -114,7 +114,7 @@ def test_a_plain_row_is_answered_as_its_event_would_be_and_changes_nothing():
 
 
 def test_an_event_keeps_the_callers_values_and_a_frame_its_index():
-    model, x = make(), {"card": "17", "time": dt.date(2026, 1, 1), "note": None}
+    model, x = make(entities=["card"]), {"card": "17", "time": dt.date(2026, 1, 1), "note": None}
     assert model.observe_one(x).items() >= x.items() and len(x) == 3
     events = model.observe_many(pd.DataFrame([x, x], index=["a", "b"]))
     assert events["card: earlier events"].to_dict() == {"a": 1, "b": 2}
