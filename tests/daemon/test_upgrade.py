@@ -14,7 +14,7 @@ from sdstream_daemon import migrations
 from sdstream_daemon.storage import entries, log, store
 from tests.daemon.states import EXPECTED, unpack_store_1
 from tests.daemon.traps import Trapped
-from tests.daemons import START_SECONDS, Plain
+from tests.daemons import START_SECONDS, Plain, eventually
 
 ROWS, LABELS = EXPECTED["rows"], EXPECTED["labels"]
 # These come from the learner, which a later release may have improved.
@@ -24,6 +24,13 @@ ANSWERS = {"accuracy", "log_loss"}
 def contents(state_dir):
     with closing(sqlite3.connect(state_dir / "state.db")) as db:
         return store.scalar(db, "PRAGMA user_version"), list(db.iterdump())
+
+
+def at_rest(model):
+    """Its figures, unless they were read while held rows were being learned."""
+    first, second = model.stats(), model.stats()
+    is_steady = all(first[key] == second[key] for key in first if key.startswith("rows_"))
+    return is_steady and (first["paused"] or not first["writes_pending"]) and first
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +58,7 @@ def client(daemon):
 @pytest.mark.parametrize("name", EXPECTED["models"])
 def test_each_model_has_its_rows_policy_scores_and_snapshots(client, name):
     model, expected = client.for_model(name), EXPECTED["models"][name]
-    stats, wanted = model.stats(), expected["stats"]
+    stats, wanted = eventually(lambda: at_rest(model)), expected["stats"]
     assert stats["settings"].items() >= wanted["settings"].items()
     # This release may find that some held rows can be learned.
     released = stats["rows_released"] - wanted["rows_released"]
