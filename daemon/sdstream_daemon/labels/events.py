@@ -11,6 +11,7 @@ from sdstream.inputs.examples import Votes
 from sdstream.inputs.rows import Label, Name, Row
 from sdstream.protocol import codec
 from sdstream.protocol.errors import ExpiredIdError, IdConflictError, UnknownIdError
+from sdstream_daemon.labels.ageing import KEEP_SETTLED
 from sdstream_daemon.labels.ledger import Labelled, Ledger
 from sdstream_daemon.labels.tables import EXPIRED, Given
 from sdstream_daemon.storage.entries import Hear, Mark
@@ -205,7 +206,9 @@ def _note_arrivals(ledger: Ledger, heard: NDArray[np.int64], times: Floats) -> N
     """Keep up the figures that say how each class's labels come."""
     state, figures = ledger.state, ledger.figures
     keys, codes, replaced = heard.T
-    ages = (ledger.clock.now - times).clip(0, ledger.policy.retention)
+    ages = (ledger.clock.now - times).clip(0)
+    # A row that seems older than any is kept has a wrong stamp, and says nothing about delays.
+    ages = np.where(ages > ledger.policy.horizon + KEEP_SETTLED, figures["age"][codes], ages)
     counts = np.bincount(codes, minlength=len(figures))
     figures["n_labels"] += counts
     figures["n_corrections"] += np.bincount(codes[replaced >= 0], minlength=len(figures))

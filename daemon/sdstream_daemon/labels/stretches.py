@@ -54,8 +54,7 @@ class Delays:
             served = figures["served"]
             if n[only] * (served.sum() - served[only]) > SUSPICIOUS * served.sum():
                 self.least_age = PROVISIONAL
-        if policy.label_after:
-            self.least_age = 0
+        self.least_age = 0 if policy.label_after else min(self.least_age, policy.retention / 2)
 
 
 class Stretch:
