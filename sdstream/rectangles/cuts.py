@@ -13,6 +13,7 @@ from sdstream.native.state import F64, I32, I64, F64x2, I32x2, I64x2, opened
 from sdstream.rectangles.bins import MOST_BINS, Bins, bin_of, make_bins
 
 SPARSE_SHARE = 0.85  # of the rows, in a sparse feature's usual bin
+TAIL_BINS = 5
 CROWDED = 2.5  # times its share of the rows, in a bin that could be split
 
 _MISSING_KEY = 0x7FF8 << 48
@@ -112,15 +113,17 @@ def _cut_numbers(values: F64, n: int, most: int, marks: F64, middles: F64) -> in
     distinct = 1
     for i in range(1, n):
         distinct += values[i] != values[i - 1]
-    b, start, end = 1, 0, 0
+    b, start, end, rest = 1, 0, 0, 0.0
+    for k in range(1, most + 1):
+        rest += _width(k, most)
     while end < n:
         run = end
         while end < n and values[end] == values[run]:
             end += 1
         distinct -= 1
-        share = (n - start) // (most - b + 1)
+        share = int((n - start) * _width(b, most) / rest)
         # A frequent value gets a bin of its own.
-        is_next_frequent = end + share < n and values[end + share] == values[end]
+        is_next_frequent = end + n // most < n and values[end + n // most] == values[end]
         if (
             end < n
             and b < most
@@ -130,9 +133,16 @@ def _cut_numbers(values: F64, n: int, most: int, marks: F64, middles: F64) -> in
                 _between(values[end - 1], values[end]),
                 values[(start + end) // 2],
             )
-            b, start = b + 1, end
+            b, start, rest = b + 1, end, rest - _width(b, most)
     marks[b], middles[b] = np.inf, values[(start + n) // 2] if n else 0.0
     return b
+
+
+@tight
+def _width(b: int, most: int) -> float:
+    """Bins halve toward both ends, since a rare class often lies in a feature's far tail."""
+    n_halved = min(most // 6, TAIL_BINS)
+    return float(0.5 ** max(n_halved - min(b - 1, most - b), 0))
 
 
 @tight
