@@ -13,7 +13,7 @@ from sdstream.native.state import F64, I32, I64, F64x2, I32x2, I64x2, opened
 from sdstream.rectangles.bins import MOST_BINS, Bins, bin_of, make_bins
 
 SPARSE_SHARE = 0.85  # of the rows, in a sparse feature's usual bin
-TAIL_BINS = 5
+TAIL_BINS = 5  # at each end, that are narrower than the rest
 CROWDED = 2.5  # times its share of the rows, in a bin that could be split
 
 _MISSING_KEY = 0x7FF8 << 48
@@ -109,7 +109,7 @@ def _keep_numbers(
 
 @tight
 def _cut_numbers(values: F64, n: int, most: int, marks: F64, middles: F64) -> int:
-    """Bins of about equal counts, cut half-way between neighbouring values."""
+    """Bins of about equal counts but for the tails, cut half-way between neighbouring values."""
     distinct = 1
     for i in range(1, n):
         distinct += values[i] != values[i - 1]

@@ -183,6 +183,8 @@ class SDClassifier(Inspecting):
             cells=cells, classes=np.zeros(1, np.int32), weights=np.zeros(1), texts=NO_TEXTS
         )
         self._asked.served, self._told.served = self._row_votes[None], self._told_votes[None]
+        self._released = Rows(cells=cells.copy(), classes=np.zeros(1, np.int32), is_released=1)
+        self._released.weights = np.zeros(1)
         self._row_texts = []
         # Python reads and writes single numbers faster through these than through numpy.
         self._views: tuple[Any, ...] = self._told.classes.data, self._told.weights.data, out[0].data
@@ -199,7 +201,10 @@ class SDClassifier(Inspecting):
         classes, weights, _ = self._views
         classes[0], weights[0] = number, weight
         if (start := learner.learn(self._learner.address, self._told.address, 0, 0)) >= 0:
-            self._run(self._told, start)
+            if self._learner.needs == learner.NEW_ROUND and not self._is_recut_due():
+                return self._call_worker()
+            with self._changing():
+                self._run(self._told, start)
 
     def _predict_row(self) -> list[float]:
         model = self._learner
@@ -251,18 +256,15 @@ class SDClassifier(Inspecting):
             start = learner.learn(model.address, rows.address, 0, address)
         while start != learner.FINISHED:
             text_columns = self._text_columns
-            if model.needs != learner.NEW_ROUND or model.core.job.status[0] == IDLE:
-                with self._changing():
-                    self._meet_needs(rows, start - 1)
-            if model.wants_worker and not model.core.job.has_worker:
-                workers.pool.call(work, model.core.job)
+            self._meet_needs(rows, start - 1)
+            self._call_worker()
             if bind_texts and text_columns != self._text_columns:
                 bind_texts()
             start = learner.learn(model.address, rows.address, start, address)
 
     def _meet_needs(self, rows: Rows, last: int) -> None:
         model, needs = self._learner, self._learner.needs
-        if needs & learner.NEW_ROUND and model.core.job.status[0] == IDLE:
+        if needs & learner.NEW_ROUND and self._is_recut_due():
             self._lay_out(np.arange(self._columns.width, dtype=np.int32), len(self.classes))
             learner.next_round(model.address, True)
             self._consider_workers()
@@ -278,10 +280,19 @@ class SDClassifier(Inspecting):
                 self._held.correct(row, model.reading.replaced)
         while needs & learner.RELEASE and model.runs.due >= 1:
             cells, texts, label, weight = self._held.take()
-            released = Rows(cells=cells[None], texts=pack_texts([len(texts)], texts), is_released=1)
-            released.classes, released.weights = np.array([label], np.int32), np.array([weight])
+            released = self._released
+            released.cells[0], released.classes[0], released.weights[0] = cells, label, weight
+            released.texts = pack_texts([len(texts)], texts)
             model.reading.is_current = 0
             self._run(released)
+
+    def _is_recut_due(self) -> bool:
+        """At the end of a round. The kernel then posts no job."""
+        return bool(self._learner.core.job.status[0] == IDLE)
+
+    def _call_worker(self) -> None:
+        if self._learner.wants_worker and not self._learner.core.job.has_worker:
+            workers.pool.call(work, self._learner.core.job)
 
     def _consider_workers(self) -> None:
         is_worthwhile = self._learner.core.ring.rows >= WORKER_ROWS and workers.n_threads() > 0

@@ -19,6 +19,7 @@ LEAST_OF_CLASS = 4  # a class with fewer rows is new, and has no rate to keep to
 MEMORY = 65_536  # rows, at which the counts are halved
 PRIOR_ROWS = 8  # with which a class is taken to follow itself by chance alone
 HABIT = 0.25  # of the way from chance to always: a class that repeats more does come in runs
+LONG_TAIL = 20  # a class with a slight habit has far longer runs than its repeats would suggest
 SURPRISE, MOST_SURPRISE = 12.0, 18.0  # in nats: the first holds a run back
 LONGEST_RUN = 1_200  # rows held, after which the run is believed
 PACE = 0.4  # held rows that are learned for each row of their class that comes in its turn
@@ -46,12 +47,14 @@ def is_in_run(runs: Runs, y: int) -> bool:
     count = runs.counts[runs.label]
     share = (count + 0.5) / (runs.total + 1)
     usual = max((runs.repeats[runs.label] + PRIOR_ROWS * share) / (count + PRIOR_ROWS), share)
-    if runs.total < LEAST_ROWS or count < LEAST_OF_CLASS or usual > share + HABIT * (1 - share):
+    habit = (usual - share) / (1 - share)
+    if runs.total < LEAST_ROWS or count < LEAST_OF_CLASS or habit > HABIT:
         runs.surprise = 0
         return False
     others = min(0.1, (1 - share) / 16)  # their share in a run
     odds = (1 - others) / usual if y == runs.label else others / (1 - usual)
-    runs.surprise = min(max(runs.surprise + np.log(odds), 0.0), MOST_SURPRISE)
+    evidence = np.log(odds) / (1 + LONG_TAIL * habit)
+    runs.surprise = min(max(runs.surprise + evidence, 0.0), MOST_SURPRISE)
     if y != runs.label or runs.surprise < SURPRISE:
         return False
     runs.length += 1

@@ -95,6 +95,8 @@ def row_texts(row: Row, columns: Mapping[Name, int]) -> list[tuple[int, str]]:
 
 
 def pack_texts(counts: list[int], found: list[tuple[int, str]]) -> Texts:
+    if not found:
+        return NO_TEXTS
     letters, ends = _letters(text for _, text in found)
     spans = np.empty((len(found), 3), np.int32)
     spans[:, 0], spans[:, 1], spans[:, 2] = [column for column, _ in found], ends[:-1], ends[1:]

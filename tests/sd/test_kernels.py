@@ -8,7 +8,7 @@ from sdstream import SDClassifier
 from sdstream.inputs.cells import are_categories
 from sdstream.native.state import aligned, opened
 from sdstream.rectangles.bins import blank_bins
-from sdstream.rectangles.cuts import choose_bins, sort_columns
+from sdstream.rectangles.cuts import TAIL_BINS, choose_bins, sort_columns
 from sdstream.rectangles.ring import last_rows
 from sdstream.sd import layout, mix, pairs
 from sdstream.sd.ballot import N_SCORES, SCORES
@@ -130,7 +130,7 @@ def test_tuning_is_a_newton_step_with_the_inverted_curvature():
     assert np.allclose(tuned.weights[:N_SCORES], weights, atol=1e-5)
 
 
-def test_bins_hold_equal_counts_and_the_commonest_categories():
+def test_bins_hold_their_shares_and_the_commonest_categories():
     from sdstream.inputs.cells import category_cells
 
     rng = np.random.default_rng(0)
@@ -139,7 +139,8 @@ def test_bins_hold_equal_counts_and_the_commonest_categories():
     sample = np.column_stack([rng.lognormal(size=1_000), rng.integers(5, size=1_000), towns[town]])
     bins = choose_bins(blank_bins(3), np.arange(3, dtype=np.int32), sort_columns(sample), 40, True)
     found = [[plain_bin(bins, f, cell) for cell in sample[:, f]] for f in range(3)]
-    assert np.bincount(found[0])[1:].tolist() == [25] * 40
+    widths = 0.5 ** (TAIL_BINS - np.minimum(np.arange(40), np.arange(40)[::-1])).clip(0)
+    assert np.allclose(np.bincount(found[0])[1:], 1_000 * widths / widths.sum(), atol=2)
     assert found[1] == (sample[:, 1] + 1).tolist()
     assert len(set(found[2][:500])) == 100
     assert min(found[2][:500]) > bins.numbers[2] + 1

@@ -48,7 +48,7 @@ from sdstream.sd.terms import CATEGORY, key_of, list_terms, sort_out_columns
 from sdstream.sd.texts import MOST_TERMS, Terms, make_terms
 from sdstream.sd.vocabulary import ABSENT, BYTES_PER_KEY, Vocabulary, find, put, reserve, stalest
 
-MOST_NUMERIC = 24  # the most telling columns of numbers, whose bins have weights
+MOST_NUMERIC = 10  # the most telling columns of numbers, whose bins have weights
 GROUPS = 8  # of a column's neighbouring bins, which have weights too
 BIN, GROUP = 0.04, 0.07  # their values
 REPLAYS, EARLY_REPLAYS, EARLY_ROWS = 3, 8, 1_000  # old rows per new one that has hashed terms
