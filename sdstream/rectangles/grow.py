@@ -2,16 +2,30 @@
 
 import numpy as np
 
-from sdstream.native.bits import LIST_SPARE, cell_bits, list_bits, low_bits, lowest_bit
+from sdstream.native.bits import LIST_SPARE, list_bits, low_bits, lowest_bit
 from sdstream.native.jit import inline, tight
 from sdstream.native.rng import bits, part
 from sdstream.native.state import I32, U16, U64, I32x2, State, U8x2, U64x2, aligned
-from sdstream.native.vectors import equal, load, popcounts, store, total, zeros
+from sdstream.native.vectors import (
+    convert,
+    equal,
+    largest,
+    less,
+    load,
+    only,
+    popcounts,
+    store,
+    total,
+    where_less,
+    zeros,
+)
 from sdstream.rectangles.bins import MISSING, Bins
 from sdstream.rectangles.index import MOST_TESTS, flip
 from sdstream.rectangles.sample import Sample
 
-MOST_TRIES = 16
+MOST_TRIES = 16  # the lanes of a vector
+AGAINST = 0.25  # of its gain, for a test that leaves the anchor among fewer of its class
+SMOOTHING = 0.5  # rows, so that a test that parts off very few gains less
 
 
 class Sketch(State):
@@ -24,6 +38,7 @@ class Sketch(State):
     targets: U64  # those of them in the anchor's class
     others: U16  # the rest of them, listed
     tests: I32x2  # those tried in this step: feature, range of bins, and the other row's bin
+    counts: I32  # for each, the rows that it keeps, and above 16 bits the targets among them
     tries: int
     differing: U16  # features on which the anchor and one of the others differ
 
@@ -36,6 +51,7 @@ def make_sketch(sample_size: int, width: int) -> Sketch:
         targets=aligned(sample_size // 64, np.uint64),
         others=aligned(sample_size + LIST_SPARE, np.uint16),
         tests=aligned((MOST_TRIES, 4), np.int32),
+        counts=aligned(MOST_TRIES, np.int32),
         differing=aligned(width + 64 + LIST_SPARE, np.uint16),
     )
 
@@ -78,17 +94,18 @@ def _draw_tests(
     sketch: Sketch, rows: U8x2, bins: Bins, anchor: int, n_others: int, rng: U64
 ) -> int:
     """Random tests that each part the anchor from a row of another class. Returns how many."""
-    tests, n, subsets = sketch.tests, 0, 0
+    tests, others, numbers, n, has_subset = sketch.tests, sketch.others, bins.numbers, 0, False
     for _ in range(sketch.tries):
         word = bits(rng)
-        other = sketch.others[np.uint64(part(word, 0, n_others))]
+        other = others[np.uint64(part(word, 0, n_others))]
         f = differing_feature(sketch, rows, anchor, other, word)
         if f >= 0:
-            mine, theirs = rows[anchor, np.uint64(f)], rows[other, np.uint64(f)]
-            low, high = propose(mine, theirs, bins.numbers[np.uint64(f)], word)
-            tests[n, 0], tests[n, 1], tests[n, 2], tests[n, 3] = f, low, high, theirs
-            subsets += low > high
-            n += low <= high or subsets == 1  # a subset of categories is slow to count
+            mine, theirs = rows[np.uint64(anchor), np.uint64(f)], rows[other, np.uint64(f)]
+            low, high = propose(mine, theirs, numbers[np.uint64(f)], word)
+            if low <= high or not has_subset:  # a subset of categories is slow to count
+                k = np.uint64(n)
+                tests[k, 0], tests[k, 1], tests[k, 2], tests[k, 3] = f, low, high, theirs
+                n, has_subset = n + 1, has_subset | (low > high)
     return n
 
 
@@ -97,7 +114,7 @@ def _best_test(
     sketch: Sketch, sample: Sample, bins: Bins, anchor: int, n: int, t: int, p: int, least: int
 ) -> int:
     """The test that best enriches the t rows inside, p of which are targets; or -1."""
-    tests, best, rate, per_row = sketch.tests, -1, p / t, 1 / t
+    tests, counts, rate = sketch.tests, sketch.counts, p / t
     for k in range(n):
         f, low, high = np.uint64(tests[k, 0]), tests[k, 1], tests[k, 2]
         mine = sample.bins[anchor, f]
@@ -109,11 +126,13 @@ def _best_test(
             kept, hits = _count(sketch, sample, bins.first[f] + low, bins.first[f] + high)
             is_outside = (mine < low) | (mine > high)
             kept, hits = kept + is_outside * (t - 2 * kept), hits + is_outside * (p - 2 * hits)
-        excess = hits - kept * rate
-        gain = excess * max(excess, -excess / 4) / (kept * (t - kept) * per_row + 0.5)
-        # The gain and the test's number share a word, which spares the processor a hard branch.
-        best = max(best, (cell_bits(abs(gain)) & -MOST_TRIES | k) | -np.int64(kept < least))
-    return best % MOST_TRIES if best >= 0 else -1
+        counts[k] = kept | hits << 16
+    n_kept = convert(load(counts, 0, MOST_TRIES) & 0xFFFF, np.float32)
+    excess = convert(load(counts, 0, MOST_TRIES) >> 16, np.float32) - n_kept * rate
+    gains = excess * excess / (n_kept * (t - n_kept) * (1 / t) + SMOOTHING)
+    gains = where_less(excess, 0.0, gains * AGAINST, gains)
+    allowed = less(least - 0.5, n_kept) & low_bits(n)
+    return int(lowest_bit(allowed & equal(gains, largest(only(gains, allowed))))) if allowed else -1
 
 
 @inline

@@ -26,10 +26,8 @@ NEGLIGIBLE = 0.005  # an error that is not worth correcting
 RECENT_ROWS = 1_024  # over which a new rectangle's classes are counted
 YOUNG_ROWS = 512  # of a concept, after which the extra work on it has halved
 
-# A remembered row's chance to be drawn is the first number plus the second times its miss.
-SAMPLE_CHANCE, SAMPLE_DRAWS = (0.05, 1.5), 9
-REHEARSAL_CHANCE, REHEARSAL_DRAWS = (0.2, 2.0), 4
-ANCHOR_DRAWS = 6
+LEAST_CHANCE, CHANCE_PER_MISS = 0.05, 1.5  # of a drawn row to enter the sample
+SAMPLE_DRAWS, ANCHOR_DRAWS = 9, 6
 # On a new or bursty stream, these shares of the draws are of the latest rows.
 SAMPLE_RECENCY, REHEARSAL_RECENCY, LATEST_ROWS = 0.5, 0.2, 256
 
@@ -38,6 +36,9 @@ EVICTION_DRAWS = 8
 
 RATE = 0.15  # AdaGrad's, of the settled votes
 FIRST_ERRORS = 0.8
+# Rehearsal is this many times more for a new concept, which has much to learn, and for a still one,
+# which can use the time that growth leaves.
+YOUNG_REHEARSAL, STILL_REHEARSAL = 3, 1
 LEAST_CURVATURE, LEAST_SETTLED_CURVATURE = 0.1, 0.02
 
 
@@ -124,23 +125,17 @@ def _youth(job: Job) -> float:
 
 @inline
 def _draw_row(job: Job, word: np.uint64, n_last: int, odds: float) -> int:
-    """With the given odds one of the last rows, and else any. It uses 48 of the random bits."""
+    """With the given odds one of the last rows, and else any. It uses the top 48 random bits."""
     held, coin = job.end - job.oldest, np.int64(word >> np.uint64(16)) & 0xFFFF
     span = held - (coin < odds * 0x10000) * max(held - n_last, 0)
     return int(job.end - 1 - (np.int64(word >> np.uint64(32)) * span >> 32))
-
-
-@inline
-def _is_taken(word: np.uint64, chance: float) -> bool:
-    """It uses the bits that `_draw_row` leaves."""
-    return bool(np.int64(word) & 0xFFFF < chance * 0x10000)
 
 
 @tight
 def _draw_sample(job: Job) -> None:
     """Rows that the model got wrong are the likeliest to be drawn."""
     ring, sample, size = job.ring, job.sample, len(job.sample.classes)
-    held, (least, per_miss) = job.end - job.oldest, SAMPLE_CHANCE
+    held = job.end - job.oldest
     for block in range(size // 64):
         n = min(max(held - 64 * block, 0), 64)
         for i in range(64 * block, 64 * block + n):
@@ -149,7 +144,8 @@ def _draw_sample(job: Job) -> None:
                 word = bits(job.rng)
                 row = _draw_row(job, word, RECENT_ROWS, SAMPLE_RECENCY * job.volatility)
                 slot = slot_of(ring, row)
-                if _is_taken(word, (least + per_miss * ring.misses[slot]) * ring.weights[slot]):
+                chance = (LEAST_CHANCE + CHANCE_PER_MISS * ring.misses[slot]) * ring.weights[slot]
+                if np.int64(word) & 0xFFFF < chance * 0x10000:
                     break
             put_row(sample, i, ring, row)
         index_word(sample, job.bins, block, n)
@@ -231,41 +227,25 @@ def set_rate(job: Job, slot: int) -> None:
 
 @tight
 def _rehearse(job: Job) -> None:
-    """Stochastic gradient descent on the remembered rows' log loss, plus the penalty.
-
-    A row that was easy is seldom taken, and then counts for the times that it was passed over.
-    """
-    ring, rng, (least, per_miss) = job.ring, job.rehearsal_rng, REHEARSAL_CHANCE
-    # A new concept has much to learn, and a still one can use the time that growth leaves.
-    turns = int(job.rehearsals * (1 + 3 * _youth(job) + 1.5 * (1 - job.volatility)))
-    n_drawn = 0
-    for new_row in range(max(job.start, job.oldest), job.end):
-        n_drawn += 1
-        _train(job, slot_of(ring, new_row), 1.0)
-        for _ in range(turns):
-            for _ in range(REHEARSAL_DRAWS):
-                word, n_drawn = bits(rng), n_drawn + 1
-                row = _draw_row(job, word, LATEST_ROWS, REHEARSAL_RECENCY * job.volatility)
-                chance = min(least + per_miss * ring.misses[slot_of(ring, row)], 1.0)
-                if _is_taken(word, chance):
-                    _train(job, slot_of(ring, row), 1 / chance)
-                    break
-    _shrink(job, job.penalty * n_drawn / max(job.end - job.oldest, 1))
-
-
-@tight
-def _train(job: Job, slot: np.uint64, times: float) -> None:
-    ring, cover, sums, step, n = job.ring, job.cover, job.sums, job.step, job.n_classes
-    find_cover(job.bins, job.indexes[job.live], ring.bins, int(np.int64(slot)), cover)
-    sum_cover(job.settled, cover, sums)
-    softmax(sums, 0, n, step)
-    # The step is damped as one visit's would be, or easy rows would count for too little.
-    y, weight = ring.classes[slot], np.float32(ring.weights[slot] * times)
-    mass = np.float32(sums[job.capacity] / times)
-    error = correction(step, n, y, weight, np.float32(1), mass, LEAST_SETTLED_CURVATURE)
-    if error * weight > NEGLIGIBLE:
-        step[job.capacity], step[job.capacity + 1] = 0, weight * error * error
-        add_to_cover(job.settled, cover, job.rates, step)
+    """Stochastic gradient descent on the remembered rows' log loss, plus the penalty."""
+    ring, cover, n, sums, step = job.ring, job.cover, job.n_classes, job.sums, job.step
+    index, rng, first = job.indexes[job.live], job.rehearsal_rng, max(job.start, job.oldest)
+    effort = 1 + YOUNG_REHEARSAL * _youth(job) + STILL_REHEARSAL * (1 - job.volatility)
+    turns, recency = 1 + int(job.rehearsals * effort), REHEARSAL_RECENCY * job.volatility
+    for new_row in range(first, job.end):
+        for turn in range(turns):
+            row = _draw_row(job, bits(rng), LATEST_ROWS, recency) if turn else new_row
+            slot = slot_of(ring, row)
+            find_cover(job.bins, index, ring.bins, int(np.int64(slot)), cover)
+            sum_cover(job.settled, cover, sums)
+            softmax(sums, 0, n, step)
+            y, weight, mass = ring.classes[slot], ring.weights[slot], sums[job.capacity]
+            error = correction(step, n, y, weight, np.float32(1), mass, LEAST_SETTLED_CURVATURE)
+            if error > NEGLIGIBLE:
+                step[job.capacity], step[job.capacity + 1] = 0, weight * error * error
+                add_to_cover(job.settled, cover, job.rates, step)
+    passes = turns * max(job.end - first, 0) / max(job.end - job.oldest, 1)
+    _shrink(job, job.penalty * passes)
 
 
 @inline

@@ -26,8 +26,9 @@ FLOOR = 0.05  # every class's vote starts from this
 SOFTENING = 10  # added to the least distance, so that a duplicate does not silence all others
 SHARPNESS = 10  # how fast a voter's weight falls with its distance
 
-RATE = 0.1
-LONGEST_STEP = 0.2
+RATE = 0.04
+EARLY_RATE, EARLY_ROWS = 0.2, 2_000  # added for a new concept, and halved after that many rows
+LONGEST_STEP = 0.5
 LEAVES = 2  # the nearest, whose rows a step looks at; six were no better
 MOST_STRETCH = 10  # either way, since an axis that shrinks to nothing could not grow back
 
@@ -55,7 +56,8 @@ def make_slopes() -> Slopes:
 def next_metric(old: Metric, core: Core, change: Change) -> Metric:
     """A number's place is half its value and half its rank."""
     stretches = np.append(old.stretches, 1.0)  # so that -1 picks a new column's
-    stretches[old.features] *= np.sqrt(old.pending)
+    logs = np.log(old.pending, dtype=np.float64) / 2
+    stretches[old.features] *= np.exp(logs - logs.sum() / max(len(logs), 1))
     stretches = stretches[change.kept].clip(1 / MOST_STRETCH, MOST_STRETCH)
     relevance = change.relevance / change.relevance.max(initial=1e-30)
     # Fewer features leave room for more rows.
@@ -87,6 +89,11 @@ def forget(metric: Metric) -> None:
         metric.stretches[f] = 1
     for axis in range(len(metric.pending)):
         metric.pending[axis] = 1
+
+
+@inline
+def rate_at(age: int) -> float:
+    return RATE + EARLY_RATE * EARLY_ROWS / (EARLY_ROWS + age)
 
 
 @inline
@@ -134,7 +141,7 @@ def adapt(
         common, whole = common + gradient[axis], whole + spread[axis]
     for axis in range(len(pending) if least < 1e6 else 0):
         step = rate * (gradient[axis] - common * spread[axis] / whole)
-        moved = pending[axis] * (1 + min(max(step, -LONGEST_STEP), LONGEST_STEP))
+        moved = pending[axis] * np.exp(min(max(step, -LONGEST_STEP), LONGEST_STEP))
         pending[axis] = min(max(moved, 1 / MOST_STRETCH**2), MOST_STRETCH**2)
 
 

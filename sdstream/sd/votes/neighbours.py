@@ -33,7 +33,6 @@ from sdstream.sd.core import Change, Core, Reading, Vote
 from sdstream.sd.metric import (
     FLOOR,
     MOST_AXES,
-    RATE,
     SHARPNESS,
     Metric,
     Slopes,
@@ -41,6 +40,7 @@ from sdstream.sd.metric import (
     forget,
     make_slopes,
     next_metric,
+    rate_at,
     voter_weights,
 )
 from sdstream.sd.sizes import Size
@@ -119,8 +119,16 @@ def learn(vote: "Neighbours", search: Search, core: Core, reading: Reading, row:
         return
     was_asked = reading.scores[(row + ALL) * len(reading.p)] != 0
     if was_asked and ring.rows % ADAPT_EVERY == 0:
-        rate, y, n = RATE * reading.weight, reading.label, core.n_classes
-        adapt(vote.metric, vote.window, search.query, search.slopes, y, n, rate)
+        rate = rate_at(ring.rows - core.watch.began) * reading.weight
+        adapt(
+            vote.metric,
+            vote.window,
+            search.query,
+            search.slopes,
+            reading.label,
+            core.n_classes,
+            rate,
+        )
     if vote.first >= ring.oldest:
         add(vote.window, _locate(vote, core, ring.rows - 1))
         return
