@@ -11,7 +11,7 @@ import numpy as np
 
 from sdstream.native.floats import exp, padded
 from sdstream.native.jit import inline, tight
-from sdstream.native.state import F32, F64, I32, U8, State, aligned
+from sdstream.native.state import F32, F64, I32, U8, Float, State, aligned
 from sdstream.native.vectors import convert, equal, load, only, smallest, square_roots, store, total
 from sdstream.rectangles.recut import GOLDEN
 from sdstream.sd.core import Change, Core
@@ -97,7 +97,7 @@ def rate_at(age: int) -> float:
 
 
 @inline
-def voter_weights(distances: Any, least: float, sharpness: float) -> Any:
+def voter_weights(distances: Any, least: Float, sharpness: Float) -> Any:
     """A voter counts for less the further it is behind the nearest of all."""
     return exp((least - distances) * (sharpness / (least + SOFTENING)))
 
