@@ -71,10 +71,11 @@ def command(
 
 def _feature(source: ModelSource, name: str) -> str:
     """The model's spelling of a feature's name."""
-    known = {feature.casefold(): feature for feature in source.features}
-    if name not in source.features and name.casefold() not in known:
+    names = [*source.features, *(n for n in source.facts["feature_names"] if isinstance(n, str))]
+    known = {feature.casefold(): feature for feature in names}
+    if name not in names and name.casefold() not in known:
         raise Failure(f"{source.name!r} has no feature {name!r}, only {listed(source.features)}")
-    return name if name in source.features else known[name.casefold()]
+    return name if name in names else known[name.casefold()]
 
 
 def _typed_row(source: ModelSource, words: tuple[str, ...]) -> Row:

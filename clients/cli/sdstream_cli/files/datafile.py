@@ -1,6 +1,7 @@
 """A user's file as chunks of rows. All of it is checked before the first row is given out."""
 
 import difflib
+import errno
 import lzma
 import sys
 import tempfile
@@ -344,6 +345,8 @@ class DataFile:
             raise InputError(f"{self.name}: {error}") from error
         except UNREADABLE as error:
             cause = getattr(error, "strerror", None) or error
+            if getattr(error, "errno", None) == errno.ENOSPC:
+                cause = f"there is no room for a copy in {self._scratch.parent}; set TMPDIR"
             raise InputError(f"{self.name}: cannot be read: {cause}") from error
 
 
