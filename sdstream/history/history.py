@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -77,7 +77,7 @@ class History:
         with self._lock:
             self.check(batch)
             batch = without(batch, self.is_feature)
-            return self._advance(batch, _steps(OBSERVE, len(batch)))
+            return self._run(batch, self._meet(batch), _steps(OBSERVE, len(batch)))
 
     def read(self, batch: Batch) -> Batch:
         """Each row with the features that it would get if it came next. Events stay as they are."""
@@ -118,7 +118,8 @@ class History:
                 self.check(batch)
                 todo = _steps(OBSERVE, len(batch))
                 todo[:, 2] = self._number(labels)
-                batch = self._advance(without(batch, self.is_feature), todo)
+                batch = without(batch, self.is_feature)
+                batch = self._run(batch, self._meet(batch), todo)
             return replace(examples, batch=batch, observed=True)
 
     def replay(self, waiting: Batch, new: Batch, labels: Coded[Label], arrived: Any) -> Batch:
@@ -129,12 +130,12 @@ class History:
         with self._lock:
             self.check(new)
             new = without(new, self.is_feature)
-            self._meet_numbers(new)
+            new_cells = self._meet(new)
             heard, observed = _steps(HEAR, int(arrived[-1])), _steps(OBSERVE, len(new))
             heard[:, 2] = self._number(labels[: len(heard)])
             observed[:, 1] += len(waiting)
             todo = np.insert(heard, arrived, observed, axis=0)
-            cells = np.concatenate([self._reader.cells(waiting), self._reader.cells(new)])
+            cells = np.concatenate([self._reader.cells(waiting), new_cells])
             return self._run(new, cells, todo[(todo[:, 0] == OBSERVE) | (todo[:, 2] >= 0)])
 
     def take_row(self, row: Row, action: int, label: Label | None = None) -> Row:
@@ -146,7 +147,7 @@ class History:
             if not self._reader.is_event(row):
                 if action == OBSERVE and self._reader.new_numbers([row]):
                     self._reader.row_cells(row)  # an error must come before any change
-                    self._meet_numbers([row])
+                    self._meet([row])
             elif label is not None:
                 action = HEAR
             else:
@@ -245,10 +246,6 @@ class History:
         storage.make_room(ledger, len(self._entities))
         return ledger
 
-    def _advance(self, batch: Batch, todo: Steps) -> Batch:
-        self._meet_numbers(batch)
-        return self._run(batch, self._reader.cells(batch), todo)
-
     def _run(self, batch: Batch, cells: Floats, todo: Steps) -> Batch:
         """Take the steps, and add their features to `batch`, whose cells are the last ones."""
         parts: list[Batch] = []
@@ -296,16 +293,22 @@ class History:
                 self._classes |= {label: k for k, label in enumerate(new, len(self._classes))}
                 self._name_features()
 
-    def _meet_numbers(self, batch: Batch) -> None:
+    def _meet(self, batch: Batch) -> Floats:
+        """The cells of rows to be observed. Their new numeric features are tried from now on."""
         s, numbers = self._ledger, self._reader.numbers
-        if groups := self._reader.new_numbers(batch):
+        if firsts := self._reader.new_numbers(batch):
             with signals_held():
-                for group in groups:
-                    numbers.extend(group[: amounts.MOST_NUMBERS - len(numbers)])
+                for _, group in groupby(firsts, firsts.get):
+                    n_old = len(numbers)
+                    numbers.extend(list(group)[: amounts.MOST_NUMBERS - len(numbers)])
                     if len(numbers) <= N_AMOUNTS:  # so few that there is nothing to choose
-                        s.amounts[:, : len(numbers)] = range(len(numbers))
+                        s.amounts[:, n_old : len(numbers)] = range(n_old, len(numbers))
                 storage.resize_trials(s, len(s.trial_keys), len(numbers))
                 self._name_features()
+        cells = self._reader.cells(batch)
+        for j, name in enumerate(numbers if firsts else (), -len(numbers)):
+            cells[: firsts.get(name, 0), j] = np.nan
+        return cells
 
     def _name_features(self) -> None:
         s, numbers, classes = self._ledger, self._reader.numbers, list(self._classes)

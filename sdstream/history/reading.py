@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -89,29 +89,26 @@ class Reader:
         marks = [j for j, name in enumerate(batch.names) if name in self._marks]
         return np.asarray(~np.isnan(batch.numbers[:, marks]).all(axis=1))
 
-    def new_numbers(self, batch: Batch) -> list[list[Name]]:
-        """The numeric features that are new in these rows, grouped by the row that brings them."""
+    def new_numbers(self, batch: Batch) -> dict[Name, int]:
+        """The numeric features that are new in these rows, in order, with each one's first row."""
         if len(self.numbers) == MOST_NUMBERS:
-            return []
+            return {}
         firsts: dict[Name, int] = {}
         known = self._others.union(self.numbers)
         if isinstance(batch, Table):
             numbers = self._with_amounts(batch).numbers
             for j, name in enumerate(batch.names):
                 if name not in known and name not in batch.dates:
-                    is_held = ~np.isnan(numbers[:, j])
+                    is_held = _may_be_amount(name, numbers[:, j])
                     if is_held.any():
                         firsts[name] = int(is_held.argmax())
         else:
             for i, row in enumerate(batch):
                 for name in row.keys() - known:
-                    value = row[name]
-                    if type(value) is float or (type(value) is str and read_quantity(value)):
+                    value = _amount(value) if isinstance(value := row[name], str) else value
+                    if type(value) is float and _may_be_amount(name, value):
                         firsts.setdefault(name, i)
-        groups: dict[int, list[Name]] = {}
-        for name in sorted(firsts, key=lambda name: (firsts[name], repr(name))):
-            groups.setdefault(firsts[name], []).append(name)
-        return list(groups.values())
+        return dict(sorted(firsts.items(), key=lambda item: (item[1], repr(item[0]))))
 
     def _with_amounts(self, table: Table) -> Table:
         """With text such as "$12" as a number, in the columns that may hold amounts."""
@@ -119,6 +116,11 @@ class Reader:
         read = as_numbers(Table(table.names, table.numbers, texts))
         assert isinstance(read, Table)
         return read
+
+
+def _may_be_amount(name: Name, values: Any) -> Any:
+    """A 1 under a dotted name may be a tag, whose text must not be kept out of erasure's reach."""
+    return (values == values) & ((values != 1) | ("." not in str(name)))
 
 
 def _amount(text: str) -> float:

@@ -165,6 +165,18 @@ def test_an_event_that_was_edited_is_read_again():
     assert model.predict_proba_one(event) != answer
 
 
+def test_tags_are_no_amounts_so_erasing_one_leaves_no_trace():
+    rows = [{"card": i % 9, "tags": ["secret"], "item": {"count": 1 + i // 50}} for i in range(99)]
+    one, many = make(time=None), make(time=None)
+    for i, row in enumerate(rows):
+        one.learn_one(row, i % 2)
+    many.learn_many(rows, [i % 2 for i in range(99)])
+    assert one.to_bytes() == many.to_bytes()
+    assert "card: item.count over usual" in many.features
+    many.erase("tags", ["secret"])
+    assert b"secret" not in many.to_bytes()
+
+
 def test_a_refused_label_leaves_the_history_alone():
     model = SDClassifier(entities=["user"])
     model.learn_one({"user": 1}, 1)
