@@ -136,7 +136,7 @@ def redo_some(ledger: Ledger) -> None:
         if code is not None:
             codes[key] = code
             held |= {code} if now & HELD else set()
-        if any(taught.in_turn for taught in event.outcome.lessons(undone)):
+        if any(taught.in_turn for taught in event.outcome.learned(undone)):
             state.redo.cursor = key
         state.redo.key = key
     ledger.put(changed)

@@ -18,7 +18,7 @@ from sdstream_daemon.storage.entries import Hear, Mark
 from sdstream_daemon.storage.store import Db, insert, select
 
 OK = "ok"
-INFORMED_ROWS = 200  # a model that has learned fewer says little about the classes' shares
+INFORMED_ROWS = 50  # a model that has learned fewer says little about the classes' shares
 SERVED_MEMORY = 2000  # rows, of the mean probability served
 SERVED_STEP = 250  # rows that share one such mean
 AGE_MEMORY = 200  # labels of a class

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdstream.protocol.limits import MAX_BATCH_ROWS
-from sdstream_daemon.labels import ageing, events, fairness, lessons, mixing
+from sdstream_daemon.labels import ageing, events, fairness, mixing, releasing
 from sdstream_daemon.labels.fairness import UNFAIR, Walk
 from sdstream_daemon.labels.ledger import Labelled, Ledger, Place
 from sdstream_daemon.labels.stretches import Delays, Stretch
@@ -78,7 +78,7 @@ def release(ledger: Ledger) -> int:
     n_missing = ledger.n_waiting - (state.last - reached) * (len(ledger.record.classes) > 1)
     is_whole = n_missing <= (1 - NEARLY_ALL) * (reached - state.cursor)
     if is_whole and (early := _oldest(ledger, _held(ledger, state.last, state.cursor))):
-        return lessons.teach(ledger, early)
+        return releasing.log_rows(ledger, early)
     if not ledger.figures["served"].any() and not ledger.state.n_learned:
         return 0  # nothing says what a fair mix of the classes would be
     return _mix(ledger, [], _held(ledger, state.last)) or _overdraw(ledger, REPAYMENT_ON_REQUEST)
@@ -220,7 +220,7 @@ def _mix(ledger: Ledger, in_turn: list[tuple[int, int]], late: dict[int, list[in
     order = mixing.mix(in_turn, late, usual / max(usual.sum(), MIN_LABELS), figures["used"])
     if len(order) - len(in_turn) >= _share_of_step(ledger):
         ledger.state.busy = True
-    return lessons.teach(ledger, order, {key for key, _ in in_turn})
+    return releasing.log_rows(ledger, order, {key for key, _ in in_turn})
 
 
 def _overdraw(ledger: Ledger, repayment: int) -> int:
@@ -235,4 +235,4 @@ def _overdraw(ledger: Ledger, repayment: int) -> int:
         return 0
     if keys := _oldest(ledger, _held(ledger, state.cursor))[: MAX_OVERDRAFT - owed]:
         state.overdraft, state.busy = (owed + len(keys), 0), True
-    return lessons.teach(ledger, keys)
+    return releasing.log_rows(ledger, keys)

@@ -84,20 +84,20 @@ class Outcome(msgspec.Struct, array_like=True):
     def labels(self, undone: Sequence[Span]) -> list[Given]:
         return [given for given in self.given if _counts(given.position, undone)]
 
-    def lessons(self, undone: Sequence[Span]) -> list[Taught]:
+    def learned(self, undone: Sequence[Span]) -> list[Taught]:
         return [taught for taught in self.taught if _counts(taught.position, undone)]
 
     def summary(self, undone: Sequence[Span]) -> tuple[int | None, int]:
         """The class of its label, and its state."""
         labels = self.labels(undone) if undone else self.given
-        lessons = self.lessons(undone) if undone else self.taught
+        entries = self.learned(undone) if undone else self.taught
         if not labels:
             return None, WAITING
         label = labels[-1]
-        if not lessons:
+        if not entries:
             return label.code, EXPIRED if self.expired else HELD
-        lesson = lessons[-1]
-        is_known = lesson.code == label.code and (lesson.weight or not label.weight)
+        entry = entries[-1]
+        is_known = entry.code == label.code and (entry.weight or not label.weight)
         return label.code, LEARNED if is_known else LEARNED | HELD
 
 

@@ -12,7 +12,7 @@ from sdstream_daemon.storage.entries import Learn, Served
 from sdstream_daemon.storage.store import select
 
 
-def teach(ledger: Ledger, keys: Sequence[int], in_turn: Collection[int] = ()) -> int:
+def log_rows(ledger: Ledger, keys: Sequence[int], in_turn: Collection[int] = ()) -> int:
     """Log these held rows in this order, each with its last label. Returns how many they are."""
     if not keys:
         return 0
@@ -26,7 +26,7 @@ def teach(ledger: Ledger, keys: Sequence[int], in_turn: Collection[int] = ()) ->
     for key, (outcome, _, _) in labelled.items():
         label = outcome.labels(undone)[-1]
         # A row of weight 0 teaches nothing, so there is nothing of it to take back.
-        learned = [taught.code for taught in outcome.lessons(undone) if taught.weight]
+        learned = [taught.code for taught in outcome.learned(undone) if taught.weight]
         codes.append(label.code)
         weights.append(label.weight)
         replaced.append(learned[-1] if learned else -1)
