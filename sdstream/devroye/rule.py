@@ -8,8 +8,9 @@ import numpy as np
 
 from sdstream.devroye.points import TILE, UNLIMITED, Points, put
 from sdstream.estimator.answers import Schedule
-from sdstream.estimator.base import NO_CLASSES, Classes
 from sdstream.estimator.explaining import Explaining
+from sdstream.estimator.hooks import Classes
+from sdstream.estimator.learning import NO_CLASSES
 from sdstream.estimator.settings import whole
 from sdstream.explain.values import number_text, shown
 from sdstream.inputs.batches import Floats

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from sdstream.errors import InputError
 from sdstream.estimator.base import Classes, Estimator
 from sdstream.estimator.explaining import Explaining
+from sdstream.estimator.learning import NO_CLASSES, NO_WEIGHTS
 from sdstream.estimator.settings import one_of, real, whole
 from sdstream.estimator.weights import FLOOR
 from sdstream.explain.explanation import Rule
@@ -39,7 +40,6 @@ MOST_RECTANGLES = 32_768
 SOON = 64  # rows after which a new feature gets real bins; more where recuts cost more
 
 _LEARN = KEEP | COUNT | COMPARE | SHARPEN
-_NO_CLASSES, _NO_WEIGHTS = np.empty(0, np.int32), np.empty(0)
 
 
 class KleinbergClassifier(Explaining):
@@ -202,7 +202,7 @@ class KleinbergClassifier(Explaining):
         observe(model.address, cells, classes, weights, out, _LEARN)
 
     def _predict(self, cells: Floats, out: Floats) -> None:
-        observe(self._collection.learner.address, cells, _NO_CLASSES, _NO_WEIGHTS, out, 0)
+        observe(self._collection.learner.address, cells, NO_CLASSES, NO_WEIGHTS, out, 0)
 
     def room(self) -> int:
         collection = self._collection
