@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -20,7 +20,8 @@ from sklearn.utils.validation import (
 
 from sdstream.errors import InputError
 from sdstream.estimator.kinds import create
-from sdstream.inputs.batches import Batch, Floats, Table, read_batch
+from sdstream.inputs.batches import Batch, Floats, Table, read_batch, read_weights
+from sdstream.inputs.codes import with_long_ids_as_text
 from sdstream.inputs.rows import Name
 
 
@@ -37,6 +38,8 @@ class SDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     >>> SDClassifier().fit(X, y).predict([[5.0, 3.4, 1.5, 0.2], [6.9, 3.1, 5.9, 2.2]])
     array([0, 2])
     """
+
+    __metadata_request__fit: ClassVar = {"sample_weight": None}
 
     def __init__(
         self,
@@ -58,16 +61,25 @@ class SDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self.time = time
         self.label_delay = label_delay
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Start afresh, and learn the rows in the order of `time`, or else shuffled."""
-        batch, y = self._read(X, is_first=True), self._read_labels(X, y)
+    def fit(self, X: Any, y: Any, **params: Any) -> Self:
+        """Start afresh, and learn the rows in the order of `time`, or else shuffled.
+
+        It takes `sample_weight`. Named in the signature, that would promise scikit-learn that a
+        weight of 2 equals a repeated row, and a row that is repeated is learned by heart.
+        """
+        if unknown := params.keys() - {"sample_weight"}:
+            raise TypeError(f"fit() got an unexpected keyword argument {min(unknown)!r}")
         model = self._new_model()
+        batch, y = self._read(X, is_first=True), self._read_labels(X, y)
+        weights = read_weights(params.get("sample_weight"), len(batch))
+        if weights is not None and not weights.any():
+            raise InputError("every sample weight is zero")
         if self.time is None:
             order = np.random.default_rng(self.seed).permutation(len(batch))
         else:
             order = np.argsort(_times(batch, self.time), kind="stable")
         rows = batch[order] if isinstance(batch, Table) else [batch[i] for i in order]
-        model.learn_many(rows, y[order])
+        model.learn_many(rows, y[order], None if weights is None else weights[order])
         self.model_, self.classes_ = model, unique_labels(y)
         return self
 
@@ -113,7 +125,7 @@ class SDClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             sparse.issparse(X) != self._is_sparse
         ):  # a zero is absent in one, a number in the other
             X = sparse.csr_array(X) if self._is_sparse else X.toarray()
-        batch = read_batch(X)
+        batch = read_batch(with_long_ids_as_text(X, [*self.categorical, *self.entities]))
         if not len(batch):
             raise InputError("there are no rows")
         if is_first:

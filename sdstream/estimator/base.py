@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from sdstream.errors import InputError
 from sdstream.estimator.answers import Answers as Answers
 from sdstream.estimator.hooks import Classes as Classes
-from sdstream.estimator.kinds import loads
+from sdstream.estimator.kinds import KINDS, loads
 from sdstream.estimator.replay import Replaying
 from sdstream.explain.notebook import model_html
 from sdstream.inputs.batches import read_batch
@@ -38,6 +39,19 @@ class Estimator(Replaying):
             "features": len(self._columns.slots),
             "memory_bytes": self._memory_bytes() if self.classes else 0,
         }
+
+    def clone(self, new_params: Any = None, include_attributes: bool = False) -> Any:
+        """A new model with the same settings; with `include_attributes`, a copy of this one."""
+        if include_attributes and new_params:
+            raise InputError("a model's settings cannot change once it has learned")
+        return (
+            loads(self.to_bytes(), type(self)) if include_attributes else super().clone(new_params)
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        cls = type(self)
+        is_subclass = f"{cls.__module__}:{cls.__name__}" != KINDS[self.kind]
+        return loads, (self.to_bytes(), cls if is_subclass else None)
 
     @classmethod
     def warm_up(cls) -> None:

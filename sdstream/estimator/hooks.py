@@ -10,9 +10,11 @@ from river import base
 
 from sdstream.estimator.answers import Answers, Schedule
 from sdstream.inputs.batches import Batch, Floats, read_batch
+from sdstream.inputs.cells import are_present
+from sdstream.inputs.codes import with_long_ids_as_text
 from sdstream.inputs.columns import Columns
 from sdstream.inputs.examples import Examples
-from sdstream.inputs.rows import Label
+from sdstream.inputs.rows import Label, Row, read_row
 from sdstream.persistence.migrations import Step
 
 Classes: TypeAlias = NDArray[np.int32]
@@ -70,8 +72,13 @@ class Hooks(base.Classifier):
     def _held_cells(self) -> Iterable[Floats]:
         """Arrays that hold every category whose text the model may still have to show.
 
-        The first is its remembered rows.
+        The first is its remembered rows, with the columns along its second axis.
         """
+
+    def _held_features(self) -> NDArray[np.bool_]:
+        """For each column, whether some remembered row has it."""
+        is_held = are_present(next(iter(self._held_cells()))).swapaxes(0, 1)
+        return np.asarray(is_held.any(axis=tuple(range(1, is_held.ndim))))
 
     def _learn_examples(
         self,
@@ -90,7 +97,11 @@ class Hooks(base.Classifier):
         self._predict(cells, answers.proba)
 
     def _read_batch(self, X: Any) -> Batch:
-        return read_batch(X)
+        return read_batch(with_long_ids_as_text(X, self._columns.categorical))
+
+    def _read_row(self, x: Any) -> Row:
+        is_dict = isinstance(x, dict)
+        return read_row(with_long_ids_as_text(x, self._columns.categorical) if is_dict else x)
 
     def _read_text(self, x: Any) -> None:
         """Take what the cells leave out from the row that is now in `self._columns.row`."""

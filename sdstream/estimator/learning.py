@@ -21,7 +21,6 @@ from sdstream.inputs.rows import (
     Label,
     Name,
     read_label,
-    read_row,
     read_weight,
 )
 
@@ -44,7 +43,7 @@ class Learning(Saving):
             admission = columns.admission
             is_due = self.rows_learned + self._corrections >= admission.next_review
             if number is None or is_due or not columns.fill_quickly(x):
-                row, label = read_row(x), read_label(y)
+                row, label = self._read_row(x), read_label(y)
                 if number is None:
                     self.check_labels([label])
                 if not w:
@@ -86,7 +85,7 @@ class Learning(Saving):
     def _answer(self, x: Any) -> list[float]:
         """The probabilities by class number."""
         if not self._columns.fill_quickly(x):
-            self._columns.fill_row(read_row(x))
+            self._columns.fill_row(self._read_row(x))
         if not self.classes:
             return []
         if self._reads_text:

@@ -6,8 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from sdstream.errors import InputError, expect
-from sdstream.estimator.kinds import KINDS, loads
+from sdstream.errors import expect
 from sdstream.estimator.schema import Schema
 from sdstream.inputs.rows import (
     check_classes,
@@ -67,19 +66,6 @@ class Saving(Schema):
         if n_classes:
             model._restore(state["model"])
         return model
-
-    def clone(self, new_params: Any = None, include_attributes: bool = False) -> Any:
-        """A new model with the same settings; with `include_attributes`, a copy of this one."""
-        if include_attributes and new_params:
-            raise InputError("a model's settings cannot change once it has learned")
-        return (
-            loads(self.to_bytes(), type(self)) if include_attributes else super().clone(new_params)
-        )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        cls = type(self)
-        is_subclass = f"{cls.__module__}:{cls.__name__}" != KINDS[self.kind]
-        return loads, (self.to_bytes(), cls if is_subclass else None)
 
     def _memory_bytes(self) -> int:
         return sum(_array_sizes(self._state()))

@@ -1,8 +1,10 @@
 """A model's features and classes: how they come, go and are erased."""
 
 import inspect
+from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import compress
 from operator import itemgetter
 from typing import Any
 
@@ -21,6 +23,7 @@ from sdstream.inputs.rows import (
     Name,
     Row,
     check_classes,
+    label_rank,
     read_name,
     sorted_labels,
 )
@@ -107,8 +110,7 @@ class Schema(Hooks):
                     columns.assign(admitted)
                 columns.dates |= (dated := columns.first_dates(row))
                 if is_new:
-                    self._number_classes([*self._labels, label])
-                    self._totals = np.append(self._totals, 0.0)
+                    self._add_class(label)
                 if is_new or admitted or dated:
                     self._reshape(columns.width, len(self.classes), list(admitted.values()))
         return self._numbers[label]
@@ -119,6 +121,20 @@ class Schema(Hooks):
         self._order = list(map(self._numbers.__getitem__, self.classes))
         self._sort = None if self.classes == labels else itemgetter(*self._order)
 
+    def _add_class(self, label: Label) -> None:
+        place = bisect(self.classes, label_rank(label), key=label_rank)
+        self.classes = [*self.classes[:place], label, *self.classes[place:]]
+        self._numbers[label] = number = len(self._labels)
+        self._labels = [*self._labels, label]
+        self._order = [*self._order[:place], number, *self._order[place:]]
+        self._sort = itemgetter(*self._order) if self._sort or place != number else None
+        self._totals = np.append(self._totals, 0.0)
+
+    def _held_parts(self) -> set[Name]:
+        """The tags and keys of maps that remembered rows have. These names are users' text."""
+        held = compress(self.features, self._held_features().tolist()) if self.classes else ()
+        return {name for name in held if isinstance(name, str) and "." in name}
+
     def _drop(self, features: list[Name]) -> None:
         if features:
             self._keep_columns(np.array(self._columns.drop(features), np.int32))
@@ -126,16 +142,17 @@ class Schema(Hooks):
     def erase(self, feature: Name, values: Any) -> None:
         """Forget the remembered rows in which `feature` has one of these values, and their text.
 
-        What those rows added to counts and weights remains.
+        Tags and keys of maps that only they had go too. What they added to counts remains.
         """
         erasure, columns = Erasure(feature, values), self._columns
         with self._lock, self._changing():
             if self.history is not None:
                 self.history.erase(erasure.feature, erasure.values)
+            were_held = self._held_parts()
             cells = columns.cells_of(erasure.feature, erasure.values)
             if len(cells := cells[are_present(cells)]):
                 self._erase(columns.slots[erasure.feature], cells)
             for tag in (tags := sorted(erasure.tags & columns.slots.keys())):
                 self._erase(columns.slots[tag], columns.cells_of(tag, [1.0]))
-            self._drop(list(tags))
+            self._drop(list(were_held - self._held_parts() | set(tags)))
             columns.erase(erasure, next(iter(self._held_cells())) if self.classes else _NO_ROWS)

@@ -119,6 +119,6 @@ def class_counts(labels: Sequence[Label], counts: Any) -> dict[Label, float]:
 
 def heaviest(features: Sequence[Name], shares: Any, top: int) -> list[dict[Name, float]]:
     """For each row of `Answers.shares`, its largest shares by feature, the heaviest first."""
-    order = np.argsort(-abs(shares), axis=1, kind="stable")[:, :top]
-    rows = zip(order.tolist(), np.take_along_axis(shares, order, 1).tolist(), strict=True)
+    order = (-abs(shares)).argsort(axis=1, kind="stable")[:, :top]
+    rows = zip(order.tolist(), shares[np.arange(len(order))[:, None], order].tolist(), strict=True)
     return [{features[j]: share for j, share in zip(*row, strict=True) if share} for row in rows]

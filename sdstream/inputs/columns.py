@@ -14,7 +14,7 @@ from sdstream.errors import expect
 from sdstream.inputs.admission import Admission
 from sdstream.inputs.cells import are_categories, category_cell, category_cells, shortened
 from sdstream.inputs.erasure import Erasure
-from sdstream.inputs.rows import MAX_FEATURES, Moment, Name, Row, read_name, read_value
+from sdstream.inputs.rows import LONG_ID, MAX_FEATURES, Moment, Name, Row, read_name, read_value
 from sdstream.inputs.shape import Shape
 from sdstream.inputs.tables import PLAIN_NUMBERS, Batch, Coded, Floats, Table
 from sdstream.inputs.units import STARTS, quantities, read_quantity
@@ -34,7 +34,7 @@ class Columns:
     """The features that a model has columns for. Any other feature reads as missing."""
 
     def __init__(self, categorical: Iterable[Name] = (), ignored: Iterable[Name] = ()) -> None:
-        self._categorical = frozenset(categorical)  # features whose numbers are only codes
+        self.categorical = frozenset(categorical)  # features whose numbers are only codes
         self.ignored = set(ignored)  # names that are never features
         self.admission = Admission()
         self.slots: dict[Name, int] = {}
@@ -77,7 +77,7 @@ class Columns:
             were_builtin, self._were_builtin = self._were_builtin, False
             if were_builtin and type(sum(values, 0.0)) is float:
                 self._were_builtin = True
-            elif (kinds := set(map(type, values))) <= _PLAIN and not self._categorical:
+            elif (kinds := set(map(type, values))) <= _PLAIN and not self.categorical:
                 self._were_builtin = kinds <= _BUILTIN
             else:
                 values = self._cells_of_values(values, kinds)
@@ -98,7 +98,7 @@ class Columns:
         return values
 
     def _cells_of_values(self, values: Sequence[Any], kinds: set[type]) -> Sequence[Any]:
-        words, categorical, names = self.words, self._categorical, self._names
+        words, categorical, names = self.words, self.categorical, self._names
         if kinds <= _WORDS and not (categorical or self._words_have_units):
             values = tuple(map(words.get, values, values))  # a learned category needs no reading
             odd = [slot for slot, value in enumerate(values) if type(value) is str]
@@ -112,6 +112,8 @@ class Columns:
             if type(value) is Moment and name not in self.dates:
                 raise KeyError
             if name in categorical and not isinstance(value, str) and value == value:
+                if abs(value) >= LONG_ID:
+                    raise KeyError
                 value = _as_text(value)
             if not isinstance(value, str):
                 cells[slot] = value
@@ -155,7 +157,7 @@ class Columns:
         return cells
 
     def _fill(self, row: Row, out: Floats, remember: bool) -> None:
-        slots, words, categorical, cells = self.slots, self.words, self._categorical, out.data
+        slots, words, categorical, cells = self.slots, self.words, self.categorical, out.data
         for name, value in row.items():
             if (slot := slots.get(name)) is None:
                 continue
@@ -217,7 +219,7 @@ class Columns:
         return cells[column.codes]
 
     def _is_its_unit(self, name: Name, unit: str, remember: bool) -> bool:
-        is_its_unit = name not in self._categorical and self.units.get(name, unit) == unit
+        is_its_unit = name not in self.categorical and self.units.get(name, unit) == unit
         if remember and is_its_unit:
             self.units[name] = unit
         elif remember:
@@ -320,7 +322,7 @@ class Columns:
     def _rebuild(self) -> None:
         self._names = names = sorted(self.slots, key=self.slots.__getitem__)
         self.shape.follow(names)
-        self._categorical_slots = [self.slots[name] for name in self._categorical & set(names)]
+        self._categorical_slots = [self.slots[name] for name in self.categorical & set(names)]
         self._sources = None, _NO_SOURCES
         self.row: Floats = np.full((1, self.width), np.nan)
         self._last_id = 0

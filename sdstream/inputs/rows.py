@@ -26,6 +26,7 @@ MAX_FEATURES = 10_000  # in one row
 MAX_TEXT = 65_536  # characters in one value
 MAX_NAME = 1_024  # characters in a feature name or a label
 MAX_CLASSES = 1_000
+LONG_ID = 2**53  # from here on, neighbouring integers share a float
 
 MISSING_TEXTS = frozenset({"", "na", "n/a", "?", "null", "nan"})
 
@@ -127,8 +128,7 @@ def read_text(text: str) -> float | str:
             return _KEYWORDS[bare.lower()]
     elif _NUMBER.fullmatch(bare):
         number = float(bare)
-        # Past 2**53 neighbouring integers share a float, and such digits are an identifier.
-        if abs(number) < 2**53 or not bare.lstrip("+-").isdigit():
+        if abs(number) < LONG_ID or not bare.lstrip("+-").isdigit():  # or else an identifier
             return number
     elif _DATE.fullmatch(bare):
         try:
@@ -172,11 +172,14 @@ def read_weight(w: Any) -> float:
     return number
 
 
+def label_rank(label: Label) -> tuple[bool, Any]:
+    """The key of `sorted_labels`."""
+    return isinstance(label, str), label
+
+
 def sorted_labels(labels: Iterable[Label]) -> list[Label]:
     """In the order of a model's `classes`: numbers and bools by value, and then text."""
-    labels = list(labels)
-    texts = [label for label in labels if isinstance(label, str)]
-    return [*sorted(label for label in labels if not isinstance(label, str)), *sorted(texts)]
+    return sorted(labels, key=label_rank)
 
 
 def check_classes(labels: list[Label]) -> None:

@@ -14,7 +14,7 @@ from sdstream.estimator.settings import one_of, real, whole
 from sdstream.estimator.weights import FLOOR
 from sdstream.explain.explanation import Rule
 from sdstream.explain.wording import Wording
-from sdstream.inputs.batches import Floats, read_batch, read_labels, read_weights
+from sdstream.inputs.batches import Floats, read_labels, read_weights
 from sdstream.inputs.examples import Examples
 from sdstream.inputs.rows import Label, Name
 from sdstream.kleinberg import saving
@@ -126,7 +126,7 @@ class KleinbergClassifier(Explaining):
 
     def fit(self, X: Any, y: Any, w: Any = None) -> Self:
         """Start afresh from a table in any order. The model can go on learning afterwards."""
-        batch = read_batch(X)
+        batch = self._read_batch(X)
         labels, weights = read_labels(y, len(batch)), read_weights(w, len(batch))
         census = _Census(self.balanced, self.categorical, self.time)
         census.learn_examples(Examples(batch, labels, weights))

@@ -6,18 +6,21 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sdstream.estimator.settings import whole
-from sdstream.explain.explanation import MOST_RULES, Explanation, Rule, class_counts
+from sdstream.explain.explanation import MOST_RULES, Explanation, Rule, class_counts, heaviest
 from sdstream.explain.values import feature_name
 from sdstream.explain.wording import RECENT_ROWS, Wording
 from sdstream.history.layout import READ
 from sdstream.history.observing import Observing
 from sdstream.history.wording import phrase, sentence
-from sdstream.inputs.cells import are_categories
-from sdstream.inputs.rows import Label, Name
-from sdstream.native.state import F32, U8, U16, F32x2, F64x2
-from sdstream.sd.answers import Learner
+from sdstream.inputs.cells import are_categories, are_present
+from sdstream.inputs.rows import MAX_FEATURES, Label, Name
+from sdstream.native.state import F32, F64, U8, U16, F32x2, F64x2
+from sdstream.rectangles.bins import MISSING
+from sdstream.rectangles.ring import last_rows
+from sdstream.sd.answers import Learner, Rows
 from sdstream.sd.importance import importances, recent_rows
 from sdstream.sd.reasons import Explainer
 from sdstream.sd.texts import pack_texts, row_texts
@@ -31,7 +34,24 @@ _WORD = re.compile(r"[\u2e80-\U0010ffff]|[^\W_\u2e80-\U0010ffff]+")  # an ideogr
 
 class Inspecting(Observing):
     _learner: Learner
+    _asked: Rows  # the single row
     _text_columns: dict[Name, int]
+
+    def reasons_one(self, x: Any, top: int = 5) -> dict[Name, float]:
+        """The `top` features that weigh most in the answer for `x`, with their signed shares."""
+        top = whole("top", top, 0, MAX_FEATURES)
+        with self._lock:
+            asked, shares = self._asked, np.zeros((1, len(self._columns.slots)))
+            try:
+                asked.shift, asked.shares = self._shift(), shares
+                self._answer(x)
+            finally:
+                asked.shares = shares[:0]
+            return heaviest(self.features, shares, top)[0]
+
+    def _shift(self) -> F64:
+        """What balancing adds to each class's score; all zero unless the model is balanced."""
+        return -np.log(self._totals + 1)
 
     def explain_one(self, x: Any, top: int = 5) -> Explanation:
         """The `top` rules that weigh most in the answer for `x`, and the rest of its score."""
@@ -55,8 +75,7 @@ class Inspecting(Observing):
                 row={columns.slots[name]: row[name] for name in columns.slots if name in row},
                 facts={slot: fact for slot, fact in facts if fact},
             )
-            shift = -np.log(self._totals + 1)  # all zero unless balanced
-            return explainer.explain(answers.proba[0], answers.shares[0], shift, top)
+            return explainer.explain(answers.proba[0], answers.shares[0], self._shift(), top)
 
     def strongest_rules(self, top: int = 10) -> list[Rule]:
         """Up to `top` rules per class. A vote is the log of the class's lift inside the rule."""
@@ -100,6 +119,14 @@ class Inspecting(Observing):
         model = cls()  # type: ignore[call-arg]
         model.learn_many([{"a": 0}, {"a": 1}], [0, 1])
         model.explain_one({"a": 0})
+
+    def _held_features(self) -> NDArray[np.bool_]:
+        """Also of the rows that are known only by their bins, and of those that wait."""
+        ring, n = self._learner.core.ring, len(self._columns.slots)
+        slots = last_rows(ring, len(ring.classes)) % len(ring.classes)
+        in_ring = (ring.bins[slots[ring.weights[slots] > 0], :n] != MISSING).any(axis=0)
+        *_, waiting = self._held_cells()
+        return np.asarray(in_ring | are_present(waiting[:, :n]).any(axis=0))
 
     def _wording(self, row: U8 | None) -> Wording:
         core = self._learner.core

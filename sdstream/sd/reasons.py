@@ -10,7 +10,6 @@ import numpy as np
 from sdstream.explain.explanation import Explanation, Rule, class_counts
 from sdstream.explain.values import excerpt
 from sdstream.explain.wording import Wording
-from sdstream.inputs.cells import are_present
 from sdstream.inputs.rows import Label
 from sdstream.native.jit import kernel
 from sdstream.native.state import F64, I64, U8, U32, opened
@@ -48,7 +47,7 @@ class Explainer:
         self._best, self._rival = reading.best, reading.rival
         self._weights = dict(zip(SCORES, model.mix.weights.tolist(), strict=False))
         # Where a feature is unknown the answer is a mean over stand-ins, and the last was read.
-        is_lent = are_present(reading.cells[0, : len(cells)].copy()) & ~are_present(cells)
+        is_lent = reading.cells[0, : len(cells)].view(np.int64) != cells.view(np.int64)
         self._unknown = np.flatnonzero(is_lent).tolist()
         self._is_lent = np.concatenate([is_lent, is_lent[pairs[:, :2]].any(axis=1)])
         self._wording = wording(np.where(self._is_lent, MISSING, reading.row[0]))
@@ -93,7 +92,7 @@ class Explainer:
         if self._unknown:
             names = ", ".join(map(self._wording.name, self._unknown))
             of_known = float(votes[is_known].sum()) - sum(rule.vote for rule in rules) + of_terms
-            rest[f"the usual values of what is missing ({names})"] = others - of_known
+            rest[f"the usual values of what is unknown ({names})"] = others - of_known
             others = of_known
         n_others = int(is_known.sum()) - sum(rule.rectangles for rule in rules)
         return Explanation(

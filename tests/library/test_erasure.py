@@ -82,3 +82,28 @@ def test_tables_and_rows_agree_on_which_events_hold_a_value():
         assert Erasure("id", [17, "x"]).rows(read_batch(X)).tolist() == [1, 1, 1, 0, 1, 0]
     with pytest.raises(InputError, match="None"):
         Erasure("id", [None])
+
+
+@pytest.mark.parametrize("kind", sdstream.KINDS)
+def test_tags_and_keys_that_only_erased_rows_had_go_with_them(kind):
+    model, (rows, labels) = sdstream.create(kind, seed=1), customers(300)
+    for x in rows[::9]:
+        x |= {"tags": ["new", "diabetic"], "devices": {"anns-phone": 3}}
+    model.learn_many(rows, labels)
+    assert {"tags.diabetic", "devices.anns-phone"} <= set(model.features)
+    model.erase("email", ["ann@example.org"])
+    assert b"diabetic" not in model.to_bytes() and b"anns-phone" not in model.to_bytes()
+    assert {"tags.new", "tags.private-tag"} <= set(model.features)
+
+
+def test_erasing_reaches_old_rows_and_those_that_wait_in_a_run():
+    model, rng = sdstream.SDClassifier("small", seed=1), np.random.default_rng(0)
+    model.learn_many([{"who": "Ann Early", "tags": ["first"]}, {"tags": ["kept"]}] * 8, [0] * 16)
+    model.learn_many([{"who": "Bo"}] * 5_000, rng.random(5_000) < 0.1)
+    model.learn_many([{"who": "Bo"}] * 20 + [{"who": "Cy Late", "tags": ["last"]}] * 9, [1] * 29)
+    assert b"cy late" in model.to_bytes().lower() and model.describe()["rows_queued"] > 9
+    model.erase("who", ["Cy Late"])
+    assert b"cy late" not in model.to_bytes().lower()
+    assert set(model.features) == {"who", "tags.first", "tags.kept"}
+    model.erase("who", ["Ann Early"])
+    assert set(model.features) == {"who", "tags.kept"}

@@ -11,9 +11,15 @@ from sdstream import InputError, KNNClassifier, SDClassifier
 from sdstream.explain.explanation import Explanation
 from sdstream.inputs.batches import read_batch
 from sdstream.plots import plot_regions
+from sdstream.rectangles.bins import usual_bins
 from sdstream.rectangles.covers import unpacked
 from sdstream.sd.ballot import SCORES
+from sdstream.sd.layout import room_of, votes_of
+from sdstream.sd.votes.linear import CLIP
+from sdstream.sd.votes.neighbours import Neighbours
 from sdstream.sd.votes.rectangles import COUNT_FLOOR, SHARING_ROWS, SHARING_STRIDE
+from sdstream.sd.votes.sparse import BIN, GROUP, Sparse
+from sdstream.sd.window import NO_POINT, TAGS, TILE
 from tests.streams import restless, threshold
 
 
@@ -168,7 +174,7 @@ def test_no_rule_speaks_of_a_gap_that_was_never_seen(model):
     explanation = model.explain_one({"country": "NG", "noise": 0.5}, top=5_000)
     assert not any("amount" in rule.text for rule in explanation.rules)
     assert not any("missing" in rule.text for rule in model.strongest_rules(50))
-    assert any("missing (amount)" in name for name in explanation.rest)
+    assert any("unknown (amount)" in name for name in explanation.rest)
     proba = model.predict_proba_one({"country": "NG", "noise": 0.5})
     odds = proba[explanation.label] / proba[explanation.rival]
     votes = sum(rule.vote for rule in explanation.rules)
@@ -181,7 +187,7 @@ def test_the_features_behind_the_nearby_rows_add_up_to_their_vote():
     model.learn_many(X, np.hypot(X[:, 0], X[:, 1]) < 1.1)
     explanation = model.explain_one({0: 0.77, 1: 0.77, 2: 0.0})
     assert sum(explanation.nearby.values()) == pytest.approx(explanation.rest["nearby rows"], 1e-4)
-    assert re.search(r"nearby rows, chiefly by x\[[01]\] = 0.7", str(explanation))
+    assert f"nearby rows, chiefly by {next(iter(explanation.nearby))}" in str(explanation)
 
 
 def test_changing_the_feature_that_a_reason_names_changes_the_answer(model):
@@ -202,6 +208,14 @@ def test_changing_the_feature_that_a_reason_names_changes_the_answer(model):
         assert abs(found.get("noise", 0)) < next(iter(found.values())) / 4
     with pytest.raises(InputError, match="explain_one"):
         KNNClassifier().reasons_one({})
+
+
+def test_one_rows_reasons_are_those_of_a_batch_with_history_and_balancing():
+    model, (rows, labels) = SDClassifier(seed=1, balanced=True, entities=["country"]), orders(400)
+    assert model.reasons_one(rows[0]) == {}
+    model.learn_many(rows, labels)
+    rows = [*rows[:20], {"country": "NG"}, model.observe_one(rows[0])]
+    assert [model.reasons_one(x) for x in rows] == model.reasons_many(rows)
 
 
 def plain_shares(model, x, best, rival):
@@ -238,6 +252,80 @@ def test_the_rectangles_shares_agree_with_a_plain_reference():
         expected = plain_shares(model, x, model._numbers[why.label], model._numbers[why.rival])
         found = dict.fromkeys(expected, 0) | model.reasons_one(x, top=10)
         assert found == pytest.approx(expected, abs=1e-3)
+
+
+def linear_shares(learner, best, rival):
+    core, reading = learner.core, learner.reading
+    weights = next(vote for vote in votes_of(learner) if vote.name == "linear").weights
+    leads, cells, first = weights[:, best] - weights[:, rival], reading.cells[0], core.bins.first
+    row = reading.row[0, : len(cells)]
+    of_numbers = leads[first[:-1] + 1] * np.clip((cells - core.centres) * core.scales, -CLIP, CLIP)
+    shares = np.where(np.isnan(cells), leads[first[:-1] + row], of_numbers)
+    return shares * (row != usual_bins(core.bins))
+
+
+def sparse_shares(learner, best, rival):
+    vote, reading = learner.sparse, learner.reading
+    leads, shares = vote.by_line[:, best] - vote.by_line[:, rival], np.zeros(reading.cells.shape[1])
+    for f in vote.numeric:
+        line = learner.core.bins.first[f] + reading.row[0, f]
+        shares[f] = BIN * leads[line] + GROUP * leads[vote.groups[line]]
+    terms, entries = room_of(reading, Sparse).terms, vote.vocabulary.keys.tolist()
+    for k, key in enumerate(terms.keys[: terms.size].tolist()):
+        if key in entries:
+            weights = vote.table[entries.index(key)]
+            columns = [f for f in terms.origins[k, :2] if f >= 0]
+            shares[columns] += (weights[best] - weights[rival]) * terms.values[k] / len(columns)
+    return shares
+
+
+def neighbour_shares(learner, best, rival):
+    """From a search of the probed leaves, point by point."""
+    vote = next(vote for vote in votes_of(learner) if vote.name == "neighbours")
+    reading, window, axes = learner.reading, vote.window, vote.metric.features
+    scores = reading.scores.reshape(len(SCORES) + 1, -1)[SCORES.index("all rows")]
+    lead, shares = scores[best] - scores[rival], np.zeros(reading.cells.shape[1])
+    query = room_of(reading, Neighbours).query
+    tiles = query.probed[: query.n_probed]
+    points = window.tiles[tiles].reshape(len(tiles), -1, TILE, 4).swapaxes(1, 2)
+    points = points.reshape(len(tiles) * TILE, -1)[:, : len(axes)].astype(int)
+    here = vote.metric.places[learner.core.bins.first[axes] + reading.row[0, axes]]
+    keys, gaps = window.keys.reshape(-1, TILE)[tiles].ravel(), (points - here) ** 2
+    nearest = []
+    for c in (best, rival) if lead > 0 else (rival, best):
+        own = gaps[(keys & TAGS == c) & (keys < NO_POINT)]
+        if not len(own):
+            return None
+        nearest.append(own[own.sum(axis=1).argmin()])
+    parts = np.maximum(nearest[1] - nearest[0], 0)
+    shares[axes] = lead * (parts / parts.sum() if parts.any() else 1 / len(axes))
+    return shares
+
+
+@pytest.mark.parametrize(
+    ("score", "reference"),
+    [("linear", linear_shares), ("sparse", sparse_shares), ("all rows", neighbour_shares)],
+)
+def test_the_other_votes_shares_agree_with_plain_references(score, reference):
+    rng, rows, labels = np.random.default_rng(0), [], []
+    for a, b, noise in rng.random((3_000, 3)).tolist():
+        shop, town, mood = rng.integers(3, size=3).tolist()
+        note = f"we {['love', 'like', 'hate'][mood]} order {rng.integers(500)}"
+        rows.append({"a": a, "b": b, "shop": "xyz"[shop], "town": "pqr"[town], "note": note})
+        labels.append(int(a + b + (shop == town) + mood / 2 + 2 * noise) % 3)
+    model = SDClassifier(seed=1)
+    model.learn_many(rows[:-30], labels[:-30])
+    learner, n_checked = model._learner, 0
+    learner.mix.weights[: len(SCORES)] = [name == score for name in SCORES]
+    for x in rows[-30:]:
+        found = dict.fromkeys(model.features, 0) | model.reasons_one(x)
+        if (shares := reference(learner, learner.reading.best, learner.reading.rival)) is None:
+            continue
+        for pair, share in zip(learner.core.pairs, shares[len(found) :], strict=True):
+            np.add.at(shares, pair[:2], share / 2)
+        assert list(found.values()) == pytest.approx(shares[: len(found)], rel=0.01, abs=2e-3)
+        n_checked += bool(shares.any())
+    assert n_checked > 15
 
 
 def test_a_notebook_shows_tables_in_which_text_stays_text():

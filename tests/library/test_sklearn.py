@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import sklearn
 from scipy import sparse
 from sklearn.datasets import load_iris
 from sklearn.feature_extraction.text import CountVectorizer
@@ -77,3 +78,16 @@ def test_with_a_time_fit_goes_in_its_order():
     assert np.array_equal(model.predict_proba(frame), stream.predict_proba_many(frame))
     with pytest.raises(sdstream.InputError, match="'when'"):
         SDClassifier(time="when").fit(frame, y)
+
+
+def test_weights_follow_their_rows_through_the_shuffle_and_a_pipeline():
+    X = np.random.default_rng(0).random((400, 2))
+    y, is_wrong = X[:, 0] > 0.5, np.arange(400) >= 150
+    pipeline = make_pipeline(FunctionTransformer(), SDClassifier())
+    pipeline.fit(X, y ^ is_wrong, sdclassifier__sample_weight=~is_wrong)
+    assert pipeline.score(X, y) > 0.9
+    with sklearn.config_context(enable_metadata_routing=True):
+        model = SDClassifier().set_fit_request(sample_weight=True)
+        assert make_pipeline(model).fit(X, y ^ is_wrong, sample_weight=~is_wrong).score(X, y) > 0.9
+    with pytest.raises(TypeError, match="weights"):
+        SDClassifier().fit(X, y, weights=is_wrong)
