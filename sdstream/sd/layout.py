@@ -36,7 +36,6 @@ from sdstream.sd.votes.sparse import Sparse
 
 DOUBT_MARGIN = 4.5  # in log odds: a class further behind the best is no reason to ask neighbours
 EXACT_CLASSES = 32  # with more, tables have room to spare, so that a new class seldom copies them
-FIRST_CAUTION = 0.5  # of a second class's log odds by its count; the count vote gives the rest
 PAIRS_AFTER = 64  # rows
 FIRST_RATE = 0.4  # of a slot's settled votes, until its rectangle is grown
 
@@ -133,7 +132,7 @@ def lay_out(model: Learner, size: Size, features: Features, kept: I32, n_classes
     change = Change(size, old, new, kept, relevance(model), features.text_of, features.declared)
     for vote in votes_of(model):
         vote.recut(core, change)
-    model.unknown = choose_donors(ring, len(features.names))
+    model.unknown = choose_donors(ring, new.bins, len(features.names))
     make_room(model, size)
 
 
@@ -213,7 +212,7 @@ def class_capacity(n_classes: int) -> int:
 
 def resize(model: Learner, n_slots: int, n_classes: int) -> None:
     core, job, old, n = model.core, model.core.job, model.core.capacity, class_capacity(n_classes)
-    had_one_class, core.n_classes, job.n_classes = core.n_classes == 1, n_classes, n_classes
+    core.n_classes = job.n_classes = n_classes
     if (n_slots, n) == (len(job.born), old):
         return
     settled = aligned((n_slots, table_width(n + 2)), np.float32)
@@ -226,8 +225,6 @@ def resize(model: Learner, n_slots: int, n_classes: int) -> None:
     mix, runs = model.mix, model.runs
     mix.offsets = enlarged(mix.offsets, (padded(n),))
     mix.evidence = enlarged(mix.evidence, (padded(n),), FIRST_EVIDENCE)
-    if had_one_class:  # so far the votes had no reason to favour it
-        mix.offsets[1:n_classes] = -FIRST_CAUTION * np.log1p(core.ring.rows)
     runs.counts, runs.repeats = enlarged(runs.counts, (n,)), enlarged(runs.repeats, (n,))
     for vote in votes_of(model):
         vote.resize(core, old)

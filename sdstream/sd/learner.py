@@ -16,7 +16,7 @@ from sdstream.sd.core import NO_CLASS, Reading
 from sdstream.sd.job import finish, set_rate
 from sdstream.sd.mix import DELAY_MEMORY, MOST_RECENT, calibrate, rows_late, tune, tune_on_served
 from sdstream.sd.runs import count_row, is_in_run, variety
-from sdstream.sd.unknown import is_unknown
+from sdstream.sd.unknown import count_gaps
 from sdstream.sd.votes.neighbours import Neighbours, remember
 from sdstream.sd.votes.rectangles import fade, install
 from sdstream.sd.votes.sparse import Sparse, SparseRoom, is_cramped
@@ -127,8 +127,8 @@ def _append(model: Learner) -> None:
     ring.classes[slot], ring.weights[slot] = reading.label, reading.weight
     ring.misses[slot] = np.float32(1) - reading.p[reading.label]
     ring.rows += 1
-    for k in range(len(unknown.features) if reading.n_unknown else 0):
-        unknown.gaps[k] += is_unknown(unknown, k, reading.row)
+    if reading.n_unknown:
+        count_gaps(unknown, reading.row)
     _learn_votes(model)
     if has_changed(core.watch, ring):
         ring.oldest, model.round_end = max(ring.oldest, core.watch.began), ring.rows

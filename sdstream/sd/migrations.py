@@ -20,7 +20,7 @@ def from_first_release(state: dict[str, Any]) -> dict[str, Any]:
         "learner": learner | {"n_corrections": 0, "n_refreshed": 0},
         "job": job | {"volatility": job["unrest"]},
         "core": {"centres": linear["centres"], "scales": linear["scales"]},
-        "runs": dict.fromkeys(("previous", "label", "surprise", "length", "due"), 0)
+        "runs": dict.fromkeys(("previous", "label", "surprise", "length", "n_repeats", "due"), 0)
         | {"total": len(labels)},
         "tables": {
             "settled": job["settled"][:, :n],
@@ -52,7 +52,8 @@ def from_first_release(state: dict[str, Any]) -> dict[str, Any]:
         },
         "unknown": {
             "features": np.zeros(0, np.int32),
-            "gaps": np.zeros(0, np.int32),
+            "others": np.zeros(0, np.int32),
+            "gaps": np.zeros((0, 2), np.int32),
             "donors": np.zeros((0, 0)),
             "weights": np.zeros(0),
         },

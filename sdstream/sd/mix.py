@@ -25,6 +25,7 @@ LEAST_CURVE = 0.2  # for a row's own class, or one surprise would overshoot
 # immediate, which overrates that vote; and one row of a rare class moves it for every row.
 RECENT, MOST_RECENT = SCORES.index("recent"), 0.45
 FIRST_EVIDENCE, MOST_EVIDENCE = 8, 1_000
+FADING_EVIDENCE, EVIDENCE_FADE = 50, 1e-4  # per row, so that a rare class's offset can still move
 EVIDENCE_PER_LATE_ROW = 10  # added to the most
 DELAY_MEMORY = 256  # rows, over which the labels' delay is averaged
 WORTH_TUNING = 1e-4  # the least miss
@@ -81,7 +82,8 @@ def calibrate(mix: Mix, reading: Reading) -> None:
         mix.offsets[reading.replaced] -= weight / mix.evidence[reading.replaced]
     for c in range(0, len(reading.p) if reading.replaced == NO_CLASS else 0, LANES):
         given = load(reading.p, c, LANES) * weight
-        evidence = load(mix.evidence, c, LANES) * (1 - 0.1 / most) + given
+        evidence = load(mix.evidence, c, LANES)
+        evidence += given - minimum(evidence, FADING_EVIDENCE) * EVIDENCE_FADE
         evidence = minimum(maximum(evidence, FIRST_EVIDENCE), most)
         store(mix.evidence, c, evidence)
         store(mix.offsets, c, load(mix.offsets, c, LANES) - given / evidence)

@@ -34,6 +34,7 @@ class Runs(State):
     label: int  # the class that may be in a run
     surprise: float
     length: int  # the rows of this run that were held
+    n_repeats: int  # those that were not held, which join `repeats` once the run is over
     n_held: int
     next_label: int  # that of the first held row
     due: float  # how many held rows should now be learned
@@ -43,7 +44,9 @@ class Runs(State):
 def is_in_run(runs: Runs, y: int) -> bool:
     """Take in a row's class. If the row is to be held, the caller must add it to the `Held`."""
     if runs.surprise == 0:
-        runs.label, runs.length = y, 0
+        if not 0 < runs.length < LONGEST_RUN:  # the start of a held run is no habit
+            runs.repeats[runs.label] += runs.n_repeats
+        runs.label, runs.length, runs.n_repeats = y, 0, 0
     count = runs.counts[runs.label]
     share = (count + 0.5) / (runs.total + 1)
     usual = max((runs.repeats[runs.label] + PRIOR_ROWS * share) / (count + PRIOR_ROWS), share)
@@ -67,7 +70,10 @@ def is_in_run(runs: Runs, y: int) -> bool:
 def count_row(runs: Runs, y: int) -> None:
     """Count a row that is learned in its turn. It makes room for a part of a held one."""
     runs.counts[y] += 1
-    runs.repeats[y] += y == runs.previous
+    if y == runs.label:
+        runs.n_repeats += y == runs.previous
+    else:
+        runs.repeats[y] += y == runs.previous
     runs.previous, runs.total = y, runs.total + 1
     if runs.total >= MEMORY:
         runs.total /= 2

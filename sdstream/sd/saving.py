@@ -37,7 +37,7 @@ _FIELDS = {
     "volatility rehearsal_status rehearsal_rng strengths n_installed n_grown",
     "watch": "usual_miss burstiness surprise level threshold calm began",
     "mix": "delay",
-    "runs": "total previous label surprise length due",
+    "runs": "total previous label surprise length n_repeats due",
 }
 
 
@@ -82,7 +82,7 @@ def state_of(model: Learner) -> dict[str, Any]:
             "weights": model.mix.weights[:n],
             "spread": model.mix.spread[:n, :n],
         },
-        "unknown": fields_of(model.unknown, "features gaps donors weights"),
+        "unknown": fields_of(model.unknown, "features others gaps donors weights"),
     }
 
 
@@ -149,7 +149,8 @@ def _restore_unknown(saved: dict[str, Any], width: int) -> Unknown:
     n, n_donors = len(saved["features"]), len(saved["weights"])
     unknown = Unknown(
         features=expect_array(saved["features"], np.int32, (n,), "the donors"),
-        gaps=expect_array(saved["gaps"], np.int32, (n,), "the donors"),
+        others=expect_array(saved["others"], np.int32, (n,), "the donors"),
+        gaps=expect_array(saved["gaps"], np.int32, (n, 2), "the donors"),
         donors=expect_array(saved["donors"], np.float64, (n_donors, n), "the donors"),
         weights=expect_array(saved["weights"], np.float64, (n_donors,), "the donors"),
     )

@@ -40,6 +40,15 @@ def test_a_run_of_one_class_keeps_the_rate_and_is_still_learned(rate, length):
     assert np.array_equal(model.predict_proba_many(run), twin.predict_proba_many(run))
 
 
+def test_many_files_of_a_rare_class_do_not_become_a_habit():
+    model = SDClassifier("small", seed=1)
+    model.learn_many(*noisy(10_000, 0.003))
+    for seed in range(12):
+        model.learn_many(*noisy(300, 0.003, seed))
+        model.learn_many(noisy(50, 0, seed)[0], np.ones(50, bool))
+    assert model.describe()["rows_queued"] > 12 * 44
+
+
 def test_a_very_long_run_is_believed():
     model = SDClassifier(seed=1)
     model.learn_many(*noisy(5_000, 0.07))
@@ -74,9 +83,18 @@ def test_a_feature_that_was_never_missing_is_unknown(low):
     X[:, 0] = np.nan
     assert 0.005 < model.predict_proba_many(X[:500])[:, 1].mean() < 0.02
     assert model.predict_proba_one({1: 0.5, 2: 0.5})[True] < 0.02
+    for stray in "oops", "-":
+        assert model.predict_proba_one({0: stray, 1: 0.5, 2: 0.5})[True] < 0.02
     assert model.reasons_one({1: 0.5, 2: 0.5}).get(0, 0) == 0
     model.learn_many(X[:1], [False])
     assert model.predict_proba_many(X[:500])[:, 1].mean() < 0.02
+
+
+def test_a_new_category_among_a_few_old_ones_is_unknown():
+    plans = np.random.default_rng(0).choice(["free", "paid", "trial"], 8_000, p=[0.9, 0.08, 0.02])
+    model = SDClassifier(seed=1)
+    model.learn_many([{"plan": plan} for plan in plans.tolist()], plans == "trial")
+    assert 0.01 < model.predict_proba_one({"plan": "Free"})[True] < 0.04
 
 
 def test_being_missing_is_learned_once_there_is_evidence():
