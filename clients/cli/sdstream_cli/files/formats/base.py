@@ -12,7 +12,7 @@ from sdstream.errors import InputError
 from sdstream_cli.files.cells import as_column
 from sdstream_cli.files.storage import Storage
 
-CHUNK_CELLS = 2**22
+CHUNK_CELLS = 2**20
 CHUNK_ROWS = 2**14
 LINE_BYTES = 2**19
 UNDECODABLE = re.compile("[\udc80-\udcff]")
