@@ -14,7 +14,7 @@ from sdstream_cli.failures import explained
 
 # The summaries live here so that `--help` imports no subcommand.
 COMMANDS: dict[str, str] = {
-    "demo": "Watch a model learn, in a daemon of its own.",
+    "demo": "Watch a daemon catch fraud in made-up orders.",
     "evaluate": "Score a model on a file, with no daemon.",
     "train": "Make a model file from data files.",
     "serve": "Run the daemon.",
