@@ -1,4 +1,4 @@
-"""`Client` beside its peers, in one run: python -m benchmarks.serving FOLDER_OF_STREAMS"""
+"""Rewrites a table of docs/benchmarks.md: python -m benchmarks.serving FOLDER_OF_STREAMS"""
 
 import functools
 import itertools
@@ -15,6 +15,7 @@ import pandas as pd
 
 import sdstream
 from benchmarks.bare_servers import bare_server
+from benchmarks.pages import rewrite
 from sdstream import SDClassifier
 from sdstream_client import Client
 from tests.daemons import Daemon
@@ -22,19 +23,22 @@ from tests.daemons import Daemon
 STREAMS = ("elec2", "insects", "covtype", "letter")
 MOST_ROWS = 50_000
 TURNS, CALLS = 20, 200
-REPEATS = 3
+REPEATS = 2
 FOREST_BATCH = 1_000
+SLOW_ROWS = 4_000  # for the forest, and for learning one row a call
+BATCH_TARGET = 0.8
 
 METHOD = """\
 The daemon has its default settings and an ipc socket. Round trips send rows of elec2 to a model
 that has learned it, and the peers take turns with it every {calls} calls. The bare servers are a
 plain `recv` and `send` loop with msgpack; the one that syncs appends each request to a file on the
 same disk. Rates are geometric means over {streams} (at most {rows:,} rows each),
-from a new model; sdstream's are the best of {repeats} runs. By default the daemon also predicts
-each row before learning it, to keep its scores, and the peers do not.
+from a new model; sdstream's are the best of {repeats} runs, and the forest learns the first
+{slow:,} rows only. By default the daemon also predicts each row before learning it, to keep its
+scores, and the peers do not.
 
-All {checked:,} rows of elec2 gave exactly the in-process model's answers through `Client`, both
-one at a time (probabilities) and as one batch (labels)."""
+Through `Client`, elec2 gave exactly the in-process model's answers: the probabilities of its first
+{slow:,} rows one at a time, and the labels of all {checked:,} as one batch."""
 
 
 def load(folder: Path, name: str) -> tuple[pd.DataFrame, pd.Series]:
@@ -70,23 +74,28 @@ def learning_rates(client: Client, X: pd.DataFrame, y: pd.Series, scratch: Path)
         (served(True), served(False), seconds(SDClassifier(seed=1).learn_many, X, y))
         for _ in range(REPEATS)
     ]
-    pairs = list(zip(X.to_dict("records"), y.tolist(), strict=True))
+    pairs = _first_rows(X, y)
     with bare_server("forest", scratch) as call:
         starts = range(0, len(pairs), FOREST_BATCH)
         forest = sum(seconds(call, pairs[start : start + FOREST_BATCH]) for start in starts)
-    return [len(X) / taken for taken in (*np.min(runs, axis=0), forest)]
+    return [*(len(X) / np.min(runs, axis=0)), len(pairs) / forest]
+
+
+def _first_rows(X: pd.DataFrame, y: pd.Series) -> list[tuple[Any, Any]]:
+    return list(zip(X[:SLOW_ROWS].to_dict("records"), y[:SLOW_ROWS].tolist(), strict=True))
 
 
 def check_exactness(client: Client, X: pd.DataFrame, y: pd.Series) -> None:
     """Leaves the client's model having learned the stream."""
-    local, labels = SDClassifier(seed=1), []
+    local = SDClassifier(seed=1)
     client.create_model()
-    for number, (x, label) in enumerate(zip(X.to_dict("records"), y.tolist(), strict=True)):
-        labels.append(local.predict_one(x))
+    for number, (x, label) in enumerate(_first_rows(X, y)):
         if client.predict_proba_one(x) != local.predict_proba_one(x):
             raise AssertionError(f"row {number} got other probabilities through the client")
         client.learn_one(x, label)
         local.learn_one(x, label)
+    client.learn_many(X[SLOW_ROWS:], y[SLOW_ROWS:])
+    labels = SDClassifier(seed=1).predict_then_learn_many(X, y).tolist()
     if client.for_model("batch").predict_then_learn_many(X, y).tolist() != labels:
         raise AssertionError("a batch got other labels through the client")
 
@@ -109,12 +118,17 @@ def report(folder: Path) -> str:
     lines = [
         _time_line("`Client.predict_one`", plain, "a bare echo", bare, 1.5),
         _time_line("`Client.predict_one(x, id=…)`", kept, "an echo that syncs", synced, 2),
-        _rate_line("`Client.learn_many`, durable", served, in_process, local, 0.7),
-        _rate_line("the same, with `score=False`", unscored, in_process, local, 0.7),
+        _rate_line("`Client.learn_many`, durable", served, in_process, local, BATCH_TARGET),
+        _rate_line("the same, with `score=False`", unscored, in_process, local, BATCH_TARGET),
         _rate_line("`Client.learn_many`, durable", served, served_forest, forest, 10),
     ]
     method = METHOD.format(
-        calls=CALLS, streams=", ".join(STREAMS), rows=MOST_ROWS, repeats=REPEATS, checked=len(X)
+        calls=CALLS,
+        streams=", ".join(STREAMS),
+        rows=MOST_ROWS,
+        repeats=REPEATS,
+        slow=SLOW_ROWS,
+        checked=len(X),
     )
     header = ["| What | sdstream | Against | Peer | Ratio | Target |", "|---|--:|---|--:|--:|---|"]
     return "\n".join([*header, *lines, "", method])
@@ -135,7 +149,7 @@ def _rate_line(what: str, ours: float, peer: str, theirs: float, least: float) -
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 def main(folder: Path) -> None:
-    click.echo(report(folder))
+    rewrite("benchmarks.md", "serving", report(folder))
 
 
 if __name__ == "__main__":

@@ -144,6 +144,7 @@ class Dispatcher:
         after: bytes | None = b""
         while after is not None:
             after = await store.run(partial(receipts.expire, now=now, after=after))
+            self._receipts.refresh()
 
     def _check_access(self, caller: Caller, writes: bool) -> None:
         if not caller.access:

@@ -8,7 +8,7 @@ import datetime as dt
 import itertools
 import struct
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgpack
@@ -44,6 +44,8 @@ from sdstream.protocol.limits import MAX_CONTAINERS, TOO_MANY_CONTAINERS, check_
 Message = dict[str, Any]
 
 _FEW = 32
+_LONG_BIN = 1 << 20
+_BIN_32 = b"\xc6"  # msgpack's mark before a length and that many bytes
 _CONTAINERS = dict, list, tuple
 _MOMENT = 1  # the extension type
 _FLOAT = struct.Struct("<d")
@@ -85,24 +87,56 @@ def encode_each(items: Iterable[object]) -> list[bytes]:
 
 
 def is_long(result: Message) -> bool:
-    """Whether a result lists so many maps or arrays that encoding it may take milliseconds."""
+    """Whether a result holds so many maps, arrays or bytes that encoding it takes milliseconds."""
     for value in result.values():
-        if type(value) in (list, tuple) and len(value) > _FEW and type(value[0]) in _CONTAINERS:
+        if (kind := type(value)) is list or kind is tuple:
+            if len(value) > _FEW and type(value[0]) in _CONTAINERS:
+                return True
+        elif (kind is dict and is_long(value)) or (kind is bytes and len(value) > _LONG_BIN):
             return True
     return False
 
 
 def encode_in_parts(value: object) -> bytes:
     """As `encode`, but other threads can run between the items of an array."""
+    return b"".join(_parts(value))  # which copies a large result without holding the GIL
+
+
+def _parts(value: object) -> Iterator[bytes]:
+    packer = msgpack.Packer(buf_size=8)
     if type(value) is dict:
-        fields = [encode(name) + encode_in_parts(item) for name, item in value.items()]
-        return b"".join([msgpack.Packer(buf_size=8).pack_map_header(len(fields)), *fields])
-    return join([encode(item) for item in value]) if type(value) is list else encode(value)
+        yield packer.pack_map_header(len(value))
+        for name, item in value.items():
+            yield encode(name)
+            yield from _parts(item)
+    elif type(value) is list:
+        yield packer.pack_array_header(len(value))
+        yield from map(encode, value)
+    elif type(value) is bytes and len(value) > _LONG_BIN:
+        yield from (_BIN_32 + len(value).to_bytes(4), value)
+    else:
+        yield encode(value)
 
 
 def join(encoded: Sequence[bytes]) -> bytes:
     """An array of messages that are already encoded."""
     return b"".join([msgpack.Packer(buf_size=8).pack_array_header(len(encoded)), *encoded])
+
+
+def split(data: bytes, most: int) -> list[bytes]:
+    """The messages of an array of up to `most`, still encoded. Anything else has none."""
+    unpacker = msgpack.Unpacker()
+    unpacker.feed(data)
+    try:
+        if (n_messages := unpacker.read_array_header()) > most:
+            return []
+        bounds = [unpacker.tell()]
+        for _ in range(n_messages):
+            unpacker.skip()
+            bounds.append(unpacker.tell())
+    except (ValueError, msgpack.OutOfData):
+        return []
+    return [data[a:b] for a, b in itertools.pairwise(bounds)] if bounds[-1] == len(data) else []
 
 
 def decode(data: bytes, *, lists: bool = False, **hooks: Any) -> Any:

@@ -15,20 +15,18 @@ from sdstream.protocol import codec
 from sdstream.protocol.codec import Message, unpack_predictions
 from sdstream.protocol.errors import BadRequestError
 from sdstream.protocol.limits import MAX_CONTAINERS, TOO_MANY_CONTAINERS
-from sdstream.protocol.operations import OPERATIONS, VARIANTS
-from sdstream.protocol.request import POLICY_FIELDS
+from sdstream.protocol.operations import OPERATIONS, all_fields
 
 _QUICK_CELLS = 4096
 _EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-_FORMS = [*OPERATIONS.values(), *(form for _, form in VARIANTS.values())]
-_KNOWN = {"v", "seq", *POLICY_FIELDS, *(name for form in _FORMS for name in form.fields)}
+_TAKEN = {op: {"v", "seq", *all_fields(op)} for op in OPERATIONS}
 
 
-def decode(body: bytes) -> Message:
-    """A request's own fields. One that no operation has is most likely misspelt, and is refused.
+def decode(op: str, body: bytes) -> Message:
+    """A request's own fields. Any other is a slip, such as `ids` for `id`, and is refused.
 
-    >>> decode(b'{"offset": 0, "data": "c2Q="}')
+    >>> decode("upload", b'{"offset": 0, "data": "c2Q="}')
     {'offset': 0, 'data': b'sd'}
     """
     # Brackets in strings are no containers, but it seldom takes looking for those to tell.
@@ -43,9 +41,13 @@ def decode(body: bytes) -> Message:
     except RecursionError:
         raise LimitError(f"the body is over the nesting limit of {MAX_DEPTH}") from None
     except ValueError as error:
-        raise BadRequestError(f"the body cannot be read: {error}") from None
-    if not fields.keys() <= _KNOWN:
-        raise BadRequestError(f"no operation has the field {min(fields.keys() - _KNOWN)!r:.60}")
+        hint = "; JSON has no NaN, so give null" if b"NaN" in body else ""
+        raise BadRequestError(f"the body cannot be read: {error}{hint}") from None
+    if not fields.keys() <= _TAKEN[op]:
+        raise BadRequestError(
+            f"{op} has no field {min(fields.keys() - _TAKEN[op])!r:.60}; "
+            f"it takes {', '.join(all_fields(op)) or 'none'}"
+        )
     return fields
 
 
@@ -65,19 +67,20 @@ def unpacked(result: Message) -> Message:
 
 
 def is_long(result: Message) -> bool:
-    """Whether encoding an unpacked result may take milliseconds."""
+    """Whether unpacking and encoding a result may take milliseconds."""
     n_cells = result["rows"] * len(result["classes"]) if "best" in result else 0
     return n_cells > _QUICK_CELLS or codec.is_long(result)
 
 
 def encode_in_parts(result: Message) -> bytes:
-    """As `encode`, but other threads can run between the items of an array."""
-    parts = {
-        name: [msgspec.Raw(_ENCODER.encode(item)) for item in items]
-        for name, items in result.items()
-        if type(items) is list
-    }
-    return encode(result | parts)
+    """Unpack and encode a result, letting other threads run between the items of an array."""
+    return encode(_with_encoded_items(unpacked(result)))
+
+
+def _with_encoded_items(value: Any) -> Any:
+    if type(value) is dict:
+        return {name: _with_encoded_items(item) for name, item in value.items()}
+    return [msgspec.Raw(_ENCODER.encode(item)) for item in value] if type(value) is list else value
 
 
 def encode(message: Message) -> bytes:

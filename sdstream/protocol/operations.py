@@ -13,7 +13,7 @@ from sdstream.inputs.rows import read_value
 from sdstream.protocol import results
 from sdstream.protocol.codec import Message
 from sdstream.protocol.errors import BadRequestError
-from sdstream.protocol.request import Form, Request, WithPolicy
+from sdstream.protocol.request import POLICY_FIELDS, Form, Request, WithPolicy
 from sdstream.protocol.values import (
     Batch,
     Count,
@@ -29,6 +29,7 @@ from sdstream.protocol.values import (
     Values,
     Weight,
     Weights,
+    Wire,
 )
 
 
@@ -335,6 +336,16 @@ OPERATIONS = {
 }
 # A request that has this field is of another kind.
 VARIANTS = {"predict": ("id", Form(PredictWithId)), "predict_many": ("ids", Form(PredictWithIds))}
+
+
+def all_fields(op: str) -> dict[str, Wire]:
+    """The fields that an operation takes in any of its kinds.
+
+    >>> list(all_fields("predict"))
+    ['x', 'reasons', 'id']
+    """
+    form = VARIANTS[op][1] if op in VARIANTS else OPERATIONS[op]
+    return form.fields | (POLICY_FIELDS if form.has_policy else {})
 
 
 def form_of(message: Message) -> Form:

@@ -89,6 +89,26 @@ def test_one_bad_call_among_those_sent_together_fails_alone(served, client):
     assert client.stats()["rows_learned"] == 49
 
 
+def test_a_call_that_cannot_be_decoded_fails_alone_among_those_sent_together(served, client):
+    async def scenario():
+        remote = AsyncClient(served.endpoint, client.model, timeout=120)
+        values = [1, msgpack.Timestamp(2**62), 2, msgpack.ExtType(9, b""), 3]
+        calls = (remote.call("learn", x={"a": value}, y=1) for value in values)
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    outcomes = asyncio.run(scenario())
+    assert outcomes[::2] == [{"rows": 1}] * 3
+    assert [error.code for error in outcomes[1::2]] == ["bad_request"] * 2
+    assert client.stats()["rows_learned"] == 3
+
+
+def test_each_of_many_threads_gets_the_reply_to_its_own_call(client):
+    client.predict_many([{"a": i} for i in range(600)], ids=range(600))
+    with ThreadPoolExecutor(80) as threads:
+        found = list(threads.map(client.lookup, range(600)))
+    assert [event["x"] for event in found] == [{"a": i} for i in range(600)]
+
+
 def test_threads_that_share_a_client_ride_out_a_restart_exactly_once(served, client):
     def work(number):
         for i in range(20):

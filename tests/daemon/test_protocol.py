@@ -1,17 +1,24 @@
 """The daemon, driven with plain pyzmq and msgpack, does what docs/protocol.md says."""
 
+import asyncio
 import re
 import struct
+from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import msgpack
 import numpy as np
 import pytest
 
 import sdstream
-from sdstream.protocol import errors, limits
-from sdstream.protocol.operations import OPERATIONS, VARIANTS
+from sdstream.protocol import codec, errors, jsonform, limits
+from sdstream.protocol.operations import OPERATIONS, VARIANTS, Pause
 from sdstream_daemon.commands import handlers
+from sdstream_daemon.dispatch import Access, Dispatcher
+from sdstream_daemon.fronts.http import Exchange
+from sdstream_daemon.storage.store import Db
 from tests.daemon import malformed
 from tests.daemon.measures import stream
 from tests.daemons import Plain, Refused
@@ -215,3 +222,37 @@ def test_malformed_requests_get_errors_and_change_nothing(tmp_path):
     assert codes.total() == 2500
     assert {"bad_request", "bad_input", "limit", "version"} <= codes.keys()
     assert unchanged
+
+
+@pytest.mark.parametrize(
+    "result",
+    [{"scores": {"confusion": [[1, 2]] * 50, "rows": 3}}, {"data": bytes(2 << 20), "size": 1}],
+    ids=["nested", "bytes"],
+)
+def test_a_long_result_is_noticed_and_its_parts_make_the_same_bytes(result):
+    assert codec.is_long(result) and jsonform.is_long(result)
+    assert codec.encode_in_parts(result) == codec.encode(result)
+    assert jsonform.encode_in_parts(result) == jsonform.encode(result)
+
+
+def test_a_client_whose_receipts_have_expired_is_new_again(tmp_path):
+    """Otherwise an Idempotency-Key would get 409 for as long as the daemon runs."""
+    with closing(Db(tmp_path / "store")) as db:
+        db.execute("CREATE TABLE receipts (client, seq, time, result)")
+        db.execute("INSERT INTO receipts VALUES (?, 7, 0, NULL)", (b"key",))
+        db.commit()
+
+        async def run(job):
+            with db:
+                return job(db)
+
+        store = SimpleNamespace(path=tmp_path / "store", run=run)
+        dispatcher = Dispatcher(MagicMock(store=store, settings=MagicMock(follow=None)))
+        again = {"op": "pause", "client": b"key", "seq": 8}
+        before, after = (Exchange(Access.WRITE) for _ in range(2))
+        dispatcher.dispatch(before, again, 1)
+        asyncio.run(dispatcher.expire_receipts())
+        dispatcher._handlers = {Pause: lambda registry, request: {}}
+        dispatcher.dispatch(after, again, 1)
+        asyncio.run(dispatcher.close())
+    assert (before.status, after.status) == (409, 200)

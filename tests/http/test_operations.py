@@ -1,6 +1,7 @@
 """Over HTTP, the protocol's operations with the protocol's promises."""
 
 import base64
+import gzip
 import json
 import re
 import subprocess
@@ -87,9 +88,10 @@ def test_errors_keep_their_codes_under_a_fitting_status(web):
         (b'{"X": [%s{}]}' % (b"{}," * 300_000), "maps and arrays"),
         (b'{"X": [%s{}], "y": []}' % (b"{}," * 10_000), "batch_rows"),
         (b'{"X": [%s1%s], "y": [1]}' % (b'{"a":' * 40, b"}" * 40), "16"),
+        (b'{"X": [[1, %s1%s]], "y": [1]}' % (b"[" * 200, b"]" * 200), "16"),
         (b'{"X": %s%s}' % (b"[" * 100_000, b"]" * 100_000), "nesting"),
     ],
-    ids=["size", "size in chunks", "containers", "rows", "nesting", "deep nesting"],
+    ids=["size", "size in chunks", "containers", "rows", "maps", "arrays", "deep nesting"],
 )
 def test_each_limit_is_refused_by_name(web, body, named):
     status, result = web.request("POST", web.path("learn_many"), body)
@@ -154,3 +156,23 @@ def test_a_large_body_from_curl_gets_its_go_ahead_and_a_long_reply(web, tmp_path
     command += ["--oauth2-bearer", web.token, "--json", f"@{tmp_path}/body"]
     printed = subprocess.check_output([*command, web.url + web.path("predict_many")], timeout=120)
     assert np.shape(json.loads(printed)["proba"]) == (4000, 2)
+
+
+@pytest.mark.parametrize(
+    ("op", "fields", "foreign"),
+    [
+        ("predict", {"x": ROW}, {"ids": [1]}),
+        ("predict_many", {"X": [ROW]}, {"id": 1}),
+        ("learn", {"x": ROW, "y": 1}, {"once": {"name": "a", "digest": "b"}}),
+        ("configure", {}, {"settings": {"size": "small"}}),
+    ],
+)
+def test_a_field_of_another_operation_is_refused_by_name(web, op, fields, foreign):
+    status, body = web.post(op, **fields, **foreign)
+    assert status == 400 and f"{op} has no field {min(foreign)!r}" in body["error"]["message"]
+
+
+def test_a_compressed_body_and_a_nan_are_refused_with_their_cause(web):
+    path, zipped = web.path("predict"), {"Content-Encoding": "gzip"}
+    assert "compressed" in str(web.request("POST", path, gzip.compress(b"{}"), **zipped))
+    assert "give null" in str(web.post("predict", x={"a": float("nan")}))

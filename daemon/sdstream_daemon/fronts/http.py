@@ -119,12 +119,14 @@ class HttpFront:
             exchange.ended = asyncio.get_running_loop().create_future()
             self.listener.work_for(request.protocol)
             await exchange.ended
-        content = jsonform.unpacked(exchange.content or {})
+        content = exchange.content or {}
         if jsonform.is_long(content):
-            return _respond(await in_thread(jsonform.encode_in_parts, content))
-        return _respond(content, exchange.status)
+            return _respond(await in_thread(jsonform.encode_in_parts, content), exchange.status)
+        return _respond(jsonform.unpacked(content), exchange.status)
 
     async def _read(self, request: web.BaseRequest) -> bytes:
+        if request.headers.get(hdrs.CONTENT_ENCODING, "identity") != "identity":
+            raise errors.BadRequestError("the body must not be compressed")
         if request.content.is_eof():  # it has all arrived, as a small one usually has
             return request.content.read_nowait()
         size = request.content_length
@@ -152,7 +154,7 @@ class HttpFront:
 def _message(model: str, op: str, key: str | None, body: bytes) -> Message:
     """An idempotency key becomes a client of its own, whose `seq` stands for the body."""
     limits.check_size(len(body))
-    fields = jsonform.decode(body)
+    fields = jsonform.decode(op, body)
     kind, client, seq = OPERATIONS[op].kind, None, 0
     is_transfer = kind.transfer or kind is Import
     if key is None and is_transfer and (kind is not Export or fields.get("pieces")):

@@ -9,8 +9,8 @@ import msgspec
 
 from sdstream.protocol.errors import ERRORS
 from sdstream.protocol.limits import MAX_ID_LENGTH, MAX_MODEL_NAME
-from sdstream.protocol.operations import OPERATIONS, VARIANTS
-from sdstream.protocol.request import POLICY_FIELDS, Form
+from sdstream.protocol.operations import OPERATIONS, VARIANTS, all_fields
+from sdstream.protocol.request import Form
 
 KEY_HEADER = "Idempotency-Key"
 
@@ -84,11 +84,10 @@ def document() -> dict[str, Any]:
 
 
 def _request_type(op: str, forms: list[Form]) -> Any:
-    wires = forms[-1].fields | (POLICY_FIELDS if forms[0].has_policy else {})
     required = forms[0].required
     fields: list[Any] = [
         (name, wire.json) if name in required else (name, wire.json | None, msgspec.UNSET)
-        for name, wire in wires.items()
+        for name, wire in all_fields(op).items()
     ]
     name = f"{op.title().replace('_', '')}Request"
     return msgspec.defstruct(name, fields, kw_only=True, forbid_unknown_fields=True)

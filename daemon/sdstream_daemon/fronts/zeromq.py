@@ -10,7 +10,7 @@ import zmq
 
 from sdstream.protocol import codec, errors
 from sdstream.protocol.codec import Message
-from sdstream.protocol.limits import MAX_IN_FLIGHT
+from sdstream.protocol.limits import MAX_IN_FLIGHT, MAX_MESSAGE_BYTES
 from sdstream.protocol.request import check_version, is_seq
 from sdstream_daemon.dispatch import Access, Caller, Dispatcher
 from sdstream_daemon.fronts.descriptors import Gate
@@ -165,7 +165,7 @@ class ZeroMQFront:
                     f"a frame must hold a map, or an array of 1 to {MAX_IN_FLIGHT} maps"
                 )
         except Exception as error:
-            return self._dispatcher.refuse(peer, find_seq(data or b""), error)
+            return self._handle_broken(peer, data or b"", error)
         size = len(data) // len(messages)
         for message in messages:
             try:
@@ -175,6 +175,16 @@ class ZeroMQFront:
                 self._dispatcher.refuse(peer, seq if is_seq(seq) else None, error)
             else:
                 self._dispatcher.dispatch(peer, message, size)
+
+    def _handle_broken(self, peer: Peer, data: bytes, error: Exception) -> None:
+        """A request that cannot be decoded must not fail those that travel with it."""
+        parts = codec.split(data, MAX_IN_FLIGHT) if len(data) <= MAX_MESSAGE_BYTES else []
+        if parts and None not in map(find_seq, parts):
+            peer.gathers = True
+            for part in parts:
+                self._handle(peer, part)
+        else:
+            self._dispatcher.refuse(peer, find_seq(data), error)
 
     def _send_gathered(self) -> None:
         while self._with_mail:

@@ -55,6 +55,10 @@ class Receipts:
             self._latest[client] = seq
         return int(seq)
 
+    def refresh(self) -> None:
+        """Receipts have expired, so their clients are new again."""
+        self._latest.clear()
+
     def finished(self, request: Request, succeeded: bool) -> None:
         if not succeeded:  # it may have left a receipt or not
             self._latest.pop(request.client, None)
