@@ -1,36 +1,16 @@
 """Events as the caller gets them: the rows that it gave, with more fields."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from sdstream.history.batches import as_rows, without
-from sdstream.history.reading import LONG_ID
 from sdstream.history.wording import EVENT_NUMBER
 from sdstream.inputs.frames import as_frame
 from sdstream.inputs.rows import Name
 from sdstream.inputs.tables import Batch, Floats, Table
-
-
-def with_long_ids_as_text(X: Any, entities: Sequence[Name]) -> Any:
-    """A row, a list of rows or a frame. Long ids would lose their last digits as numbers."""
-    if type(X) is dict:
-        for name in entities:
-            if isinstance(value := X.get(name), int | np.integer) and abs(int(value)) >= LONG_ID:
-                X = X | {name: str(value)}
-        return X
-    if isinstance(X, list | tuple):
-        return [with_long_ids_as_text(x, entities) if type(x) is dict else x for x in X]
-    if (frame := as_frame(X)) is None:
-        return X
-    import narwhals.stable.v2 as nw
-
-    columns = [frame.get_column(name) for name in frame.columns if name in entities]
-    whole = [c for c in columns if c.dtype.is_integer() and c.null_count() < len(c)]
-    long = [c.cast(nw.String()) for c in whole if max(int(c.max()), -int(c.min())) >= LONG_ID]
-    return frame.with_columns(long).to_native() if long else X
 
 
 def numbered(batch: Batch, numbers: Floats) -> Batch:

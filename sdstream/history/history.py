@@ -15,11 +15,20 @@ from sdstream.estimator.locking import signals_held
 from sdstream.history import amounts, layout, saving, steps, storage
 from sdstream.history.batches import joined, weighty_labels, without
 from sdstream.history.layout import ERASE, HEAR, N_AMOUNTS, N_TALLIES, OBSERVE, READ
-from sdstream.history.reading import LONG_ID, Features, Reader
+from sdstream.history.reading import Features, Reader
 from sdstream.history.storage import Frozen
 from sdstream.history.wording import EVENT_NUMBER, LABEL_PREFIX, feature_name, parse, shortened
 from sdstream.inputs.examples import Examples
-from sdstream.inputs.rows import Label, Name, Row, check_classes, read_label, read_name, read_row
+from sdstream.inputs.rows import (
+    LONG_ID,
+    Label,
+    Name,
+    Row,
+    check_classes,
+    read_label,
+    read_name,
+    read_row,
+)
 from sdstream.inputs.tables import Batch, Coded, Floats
 from sdstream.persistence.modelfile import expect
 from sdstream.protocol.values import read_duration

@@ -10,16 +10,15 @@ import numpy as np
 from sdstream.errors import InputError, expect
 from sdstream.estimator.answers import Answers
 from sdstream.estimator.base import Estimator
-from sdstream.history.events import as_given, event_numbers, numbered, with_long_ids_as_text
+from sdstream.history.events import as_given, event_numbers, numbered
 from sdstream.history.history import History
 from sdstream.history.layout import COUNT, OBSERVE, READ
 from sdstream.history.served import Served
 from sdstream.history.settings import read_entities, read_label_delay
 from sdstream.history.wording import EVENT_NUMBER, feature_name
-from sdstream.inputs.batches import read_batch
 from sdstream.inputs.columns import Columns
 from sdstream.inputs.examples import Examples, Votes, read_examples
-from sdstream.inputs.rows import Name, Row, read_label, read_row, read_weight
+from sdstream.inputs.rows import Name, Row, read_label, read_weight
 from sdstream.inputs.tables import Batch, Floats, Table
 from sdstream.persistence.migrations import Saved
 
@@ -90,11 +89,8 @@ class Observing(Estimator):
             assert answers.votes is not None
             return numbered(events, self._served.add(answers.votes)), answers
 
-    def _read_row(self, x: Any) -> Row:
-        return read_row(with_long_ids_as_text(x, self.entities) if type(x) is dict else x)
-
     def _read_batch(self, X: Any) -> Batch:
-        batch = read_batch(with_long_ids_as_text(X, self.entities) if self.entities else X)
+        batch = super()._read_batch(X)
         if isinstance(batch, Table) and batch.declared and len(batch):
             for name in self.entities:  # a misspelt one would silently have no history
                 if name not in batch.names and name not in self._columns.slots:

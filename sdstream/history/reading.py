@@ -13,11 +13,9 @@ from sdstream.history.amounts import MOST_NUMBERS
 from sdstream.history.settings import read_time, read_times
 from sdstream.history.wording import EVENT_NUMBER, feature_name
 from sdstream.inputs.cells import category_cell, category_cells
-from sdstream.inputs.rows import Name, Row
+from sdstream.inputs.rows import LONG_ID, Name, Row
 from sdstream.inputs.tables import Batch, Coded, Floats, Table
 from sdstream.inputs.units import as_numbers, read_quantity
-
-LONG_ID = 2**53  # from here on, neighbouring integers share a float
 
 
 class Reader:
