@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from sdstream.native.bits import lowest_bit
+from sdstream.native.bits import lowest_bit, popcount
 from sdstream.native.floats import padded
 from sdstream.native.jit import inline, tight
 from sdstream.native.state import I8, I32, I64, U8, U32, State, U8x2, U8x3, aligned
@@ -254,22 +254,21 @@ def probe(window: Window, query: Query) -> None:
         nearest |= only(no_points(), np.uint64(1) << np.uint64(lane))
 
 
-@tight
-def nearest_with(window: Window, query: Query, tag: int) -> int:
-    """The place of the nearest point with this tag in the probed leaves, or -1."""
-    place, least = -1, NO_POINT
-    for k in range(query.n_probed):
-        keys = scan(window, query, query.probed[k])
-        keys |= only(no_points(), ~equal(keys & TAGS, tag))
-        if smallest(keys) < least:
-            least = smallest(keys)
-            place = TILE * query.probed[k] + lowest_bit(equal(keys, least))
-    return place
-
-
 @inline
 def squared_gaps(window: Window, query: Query, tile: int, axis: int) -> Any:
     """Along one axis, between the query and each of a tile's points."""
     words = load(window.words, _group(window, TILE * tile, axis >> 2), 64)
     gaps = convert(words >> 8 * (axis & 3) & 255, np.float32) + (query.point[axis] - MIDDLE)
     return gaps * gaps
+
+
+@tight
+def mean_squared_gap(window: Window, query: Query, tag: int, axis: int) -> float:
+    """Along one axis, to the points with this tag in the probed leaves; -1 if there is none."""
+    squares, n = zeros(np.float32, 64), 0
+    for k in range(query.n_probed):
+        keys = load(window.keys, TILE * query.probed[k], 64)
+        tagged = equal(keys & TAGS, tag) & equal(keys >> 31, 0)
+        squares += only(squared_gaps(window, query, query.probed[k], axis), tagged)
+        n += popcount(tagged)
+    return total(squares) / n if n else -1.0

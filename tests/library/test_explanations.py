@@ -15,6 +15,7 @@ from sdstream.rectangles.bins import usual_bins
 from sdstream.rectangles.covers import unpacked
 from sdstream.sd.ballot import SCORES
 from sdstream.sd.layout import room_of, votes_of
+from sdstream.sd.reasons import MOST_FACTS
 from sdstream.sd.votes.linear import CLIP
 from sdstream.sd.votes.neighbours import Neighbours
 from sdstream.sd.votes.rectangles import COUNT_FLOOR, SHARING_ROWS, SHARING_STRIDE
@@ -182,12 +183,18 @@ def test_no_rule_speaks_of_a_gap_that_was_never_seen(model):
 
 
 def test_the_features_behind_the_nearby_rows_add_up_to_their_vote():
-    X = np.random.default_rng(0).normal(size=(3_000, 3))
+    X = np.random.default_rng(0).normal(size=(3_000, 6))
     model = SDClassifier(seed=1)
     model.learn_many(X, np.hypot(X[:, 0], X[:, 1]) < 1.1)
-    explanation = model.explain_one({0: 0.77, 1: 0.77, 2: 0.0})
-    assert sum(explanation.nearby.values()) == pytest.approx(explanation.rest["nearby rows"], 1e-4)
-    assert f"nearby rows, chiefly by {next(iter(explanation.nearby))}" in str(explanation)
+    X[:, :2] *= 1.1 / np.hypot(X[:, :1], X[:, 1:2])  # on the boundary, where the vote is asked
+    found = [model.explain_one(dict(enumerate(x))) for x in X[:60].tolist()]
+    found = [why for why in found if abs(why.rest.get("nearby rows", 0)) > 0.01]
+    for why in found:
+        assert f"nearby rows, chiefly by {next(iter(why.nearby))}" in str(why)
+        if len(why.nearby) < MOST_FACTS:
+            assert sum(why.nearby.values()) == pytest.approx(why.rest["nearby rows"], 1e-3)
+    is_real = [next(iter(why.nearby)).startswith(("x[0]", "x[1]")) for why in found]
+    assert len(found) > 30 and np.mean(is_real) > 0.75
 
 
 def test_changing_the_feature_that_a_reason_names_changes_the_answer(model):
@@ -291,13 +298,13 @@ def neighbour_shares(learner, best, rival):
     points = points.reshape(len(tiles) * TILE, -1)[:, : len(axes)].astype(int)
     here = vote.metric.places[learner.core.bins.first[axes] + reading.row[0, axes]]
     keys, gaps = window.keys.reshape(-1, TILE)[tiles].ravel(), (points - here) ** 2
-    nearest = []
+    means = []
     for c in (best, rival) if lead > 0 else (rival, best):
         own = gaps[(keys & TAGS == c) & (keys < NO_POINT)]
         if not len(own):
             return None
-        nearest.append(own[own.sum(axis=1).argmin()])
-    parts = np.maximum(nearest[1] - nearest[0], 0)
+        means.append(own.mean(axis=0))
+    parts = np.maximum(means[1] - means[0], 0)
     shares[axes] = lead * (parts / parts.sum() if parts.any() else 1 / len(axes))
     return shares
 

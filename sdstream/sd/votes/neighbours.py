@@ -54,10 +54,9 @@ from sdstream.sd.window import (
     Window,
     add,
     clear,
-    coordinate,
     make_query,
     make_window,
-    nearest_with,
+    mean_squared_gap,
     no_points,
     probe,
     retag,
@@ -191,7 +190,7 @@ def _vote(
 
 @tight
 def share(vote: "Neighbours", search: Search, core: Core, reading: Reading, row: int) -> None:
-    """A feature's part is how much nearer it brings the favoured class's voter than the other's."""
+    """A feature's part is how much nearer it brings the favoured class's rows than the other's."""
     lead, stride = 0.0, len(reading.p)
     for k in range(row, row + N_NEIGHBOUR_VOTES):
         gap = reading.scores[k * stride + reading.best] - reading.scores[k * stride + reading.rival]
@@ -199,14 +198,14 @@ def share(vote: "Neighbours", search: Search, core: Core, reading: Reading, row:
     if lead == 0:
         return
     window, query, features = vote.window, search.query, vote.metric.features
-    near = nearest_with(window, query, reading.best if lead > 0 else reading.rival)
-    far = nearest_with(window, query, reading.rival if lead > 0 else reading.best)
+    favoured, other = (reading.best, reading.rival) if lead > 0 else (reading.rival, reading.best)
     whole = 0.0
     for axis in range(len(features)):
-        here = MIDDLE - query.point[axis]
-        ours = coordinate(window, near, axis) if near >= 0 else here
-        theirs = coordinate(window, far, axis) if far >= 0 else MIDDLE
-        search.weights[axis] = max((theirs - here) ** 2 - (ours - here) ** 2, 0)
+        ours = max(mean_squared_gap(window, query, favoured, axis), 0.0)
+        theirs = mean_squared_gap(window, query, other, axis)
+        if theirs < 0:  # no such row is near, so one in the middle of the space stands in
+            theirs = float(query.point[axis]) ** 2
+        search.weights[axis] = max(theirs - ours, 0.0)
         whole += search.weights[axis]
     for axis in range(len(features)):
         part = search.weights[axis] / whole if whole else 1 / len(features)
