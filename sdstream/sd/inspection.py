@@ -117,7 +117,8 @@ class Inspecting(Observing):
     def warm_up(cls) -> None:
         super().warm_up()
         model = cls()  # type: ignore[call-arg]
-        model.learn_many([{"a": 0}, {"a": 1}], [0, 1])
+        dated = [{"a": day % 2, "t": f"2024-01-{day:02}"} for day in range(1, 29)]
+        model.learn_many(dated, [0, 1] * 14)  # a date brings derived columns
         model.explain_one({"a": 0})
 
     def _held_features(self) -> NDArray[np.bool_]:

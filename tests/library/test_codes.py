@@ -9,7 +9,7 @@ from sdstream.sklearn import SDClassifier
 IDS, LABELS = [2**60 + i % 4 for i in range(200)], [i % 2 for i in range(200)]
 
 
-@pytest.mark.parametrize("kind", ["knn"])
+@pytest.mark.parametrize("kind", ["knn", "sd"])
 @pytest.mark.parametrize(
     ("name", "X"),
     [
