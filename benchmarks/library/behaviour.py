@@ -81,7 +81,7 @@ def enrichment(folder: Path) -> str:
         for start in range(0, len(stream.y), STEP):
             X, y = stream.X[start : start + STEP], stream.y[start : start + STEP]
             if start:
-                shares[start] = 100 * still_enriched(model, X, y.to_numpy() == model.classes[1])
+                shares[start] = 100 * still_enriched(model, X, y.to_numpy() == model._labels[1])
             model.learn_many(X, y)
         axes.plot(list(shares), list(shares.values()), label=name)
         for change in CHANGES:
@@ -96,8 +96,8 @@ def enrichment(folder: Path) -> str:
 
 def still_enriched(model: SDClassifier, X: object, y: np.ndarray) -> float:
     """Of the rectangles that cover five fresh rows, those that favour the class their counts do."""
-    learner = model._learner
-    counts = learner.votes[:, :2] / learner.count_gains[:, None]
+    vote = model._learner.rectangles
+    counts = vote.table[:, :2] / vote.count_gains[:, None]
     claimed = np.sign(counts[:, 1] / counts[0, 1] - counts[:, 0] / counts[0, 0])
     covered = unpacked(model._covers(model._encode(read_batch(X))))
     found = np.sign(covered[y].mean(axis=0) - covered[~y].mean(axis=0))

@@ -20,7 +20,7 @@ def main() -> None:
     model.learn_many(X, y)
     grid = np.dstack(np.meshgrid(*[np.linspace(0, 1, STEPS)] * 2)).reshape(-1, 2)
     covers = unpacked(model._covers(np.vstack([ROW, grid]))).astype(bool)
-    counts = model._learner.votes[:, :2]
+    counts = model._learner.rectangles.table[:, :2]
 
     figure = Figure(figsize=(9, 3.2), layout="constrained")
     rows, cover, regions = figure.subplots(
@@ -29,7 +29,7 @@ def main() -> None:
     rows.scatter(*X[:800].T, 6, np.where(y[:800], "C1", "C0"))
     for slot in rng.choice(np.flatnonzero(covers[0]), 14, replace=False):
         low, high = grid[covers[1:, slot]].min(axis=0), grid[covers[1:, slot]].max(axis=0)
-        colour = "C1" if model.classes[counts[slot].argmax()] else "C0"
+        colour = "C1" if model._labels[counts[slot].argmax()] else "C0"
         cover.add_patch(Rectangle(low, *(high - low), facecolor=(colour, 0.07), edgecolor=colour))
     cover.plot(*ROW, "k*", markersize=12)
     proba = model.predict_proba_many(grid)[:, model.classes.index(True)].reshape(STEPS, STEPS)

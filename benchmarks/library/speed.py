@@ -24,7 +24,7 @@ COMPARISONS = [
     ("`predict_then_learn_many`", "default", "MOA", "MOA's forest of 100 trees", 100),
     ('the same, `size="small"`', "small", "tree", "`HoeffdingTreeClassifier()`", 2),
     ('the same, `size="large"`', "large", "ARF", "`ARFClassifier()`", None),
-    ("`predict_many`", "predict", "ARF predict", "`ARFClassifier().predict_one`", 50),
+    ("`predict_many`", "predict", "ARF predict", "`ARFClassifier().predict_one`", 40),
 ]
 PLOTTED = {
     "small": 'sdstream, "small"',

@@ -62,8 +62,12 @@ class Run:
 def prequential(model: Any, stream: Stream, delay: int = 0, seconds: float = math.inf) -> Run:
     """Predict row i, then learn row i - delay. A model that runs out of time is cut short."""
     rows, labels, hits, given = stream.rows, stream.y.tolist(), [], []
-    began = time.perf_counter()
+    # Only sdstream can be told that a row's label will come later.
+    observe = getattr(model, "observe_one", None) if delay else None
+    rows, began = list(rows), time.perf_counter()
     for i, (x, y) in enumerate(zip(rows, labels, strict=True)):
+        if observe:
+            rows[i] = x = observe(x)
         proba = model.predict_proba_one(x)
         hits.append(bool(proba) and max(proba, key=proba.get) == y)
         given.append(proba.get(y, 0.0))
