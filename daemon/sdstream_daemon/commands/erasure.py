@@ -35,7 +35,7 @@ async def erase(registry: Registry, request: ops.Erase) -> Message:
         await registry.transact(model, events.step)
 
     async with AsyncExitStack() as turn:
-        async with registry.gate(model.name):
+        async with registry.after_writes(model.name):
             await registry.mend(model := registry.find(request.model))
             await turn.enter_async_context(model.turn)
             events.is_done = False

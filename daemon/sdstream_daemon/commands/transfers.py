@@ -101,6 +101,7 @@ async def download(registry: Registry, request: ops.Download) -> Message:
 async def export(registry: Registry, request: ops.Export) -> Message:
     model = registry.find(request.model)
     async with model.turn:
+        registry.find(request.model)  # the learner may have failed meanwhile
         state, revision = await model.call(model.estimator.freeze), model.revision
         if not request.pieces:
             return {"data": await in_thread(modelfile.dumps, state), "revision": revision}

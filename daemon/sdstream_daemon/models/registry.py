@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
@@ -18,6 +18,7 @@ from sdstream_daemon.faults import as_refusal
 from sdstream_daemon.faults import log as logger
 from sdstream_daemon.meter import Meter
 from sdstream_daemon.models.model import Model
+from sdstream_daemon.models.pace import SHORT_BATCH_ROWS
 from sdstream_daemon.models.replay import Replayer
 from sdstream_daemon.settings import Settings
 from sdstream_daemon.storage import log, receipts, records
@@ -61,6 +62,7 @@ class Registry:
         self.drops = 1  # that may have left rows behind, as one before the start may have
         self._gates: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._gathering: dict[str, Group] = {}
+        self._long_write = asyncio.Lock()
         self._predictions: dict[Model, dict[int, codec.Message | None]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -138,9 +140,16 @@ class Registry:
             await asyncio.wait(self._tasks)
 
     @asynccontextmanager
+    async def after_writes(self, name: str) -> AsyncIterator[None]:
+        """The gate, for whoever takes the model's turn next: earlier writes get theirs first."""
+        async with self.gate(name):
+            await asyncio.sleep(0)  # the last write's task may not have asked for it yet
+            yield
+
+    @asynccontextmanager
     async def exclusive(self, name: str) -> AsyncIterator[None]:
         """Every earlier write to the model has been applied, and later ones wait."""
-        async with self.gate(name):
+        async with self.after_writes(name):
             model = self.models.get(name)
             async with model.turn if model else asyncio.Lock():
                 if model and (model.failed or model.spoiled):
@@ -260,7 +269,10 @@ class Registry:
                 receipts.add(db, done)
             return tx, result
 
-        tx, result = await self.store.run(job)
+        # Long writes go to the store one at a time, so that a short one never waits for many.
+        is_long = bool(requests) and len(getattr(requests[0], "X", ())) > SHORT_BATCH_ROWS
+        async with self._long_write if is_long else nullcontext():
+            tx, result = await self.store.run(job)
         if model.is_draft:
             self.models[model.name] = model
         if tx.record.epoch != model.record.epoch:

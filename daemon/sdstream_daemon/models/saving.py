@@ -1,6 +1,5 @@
 """Saving a model, putting another in its place, and deleting it."""
 
-import asyncio
 import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -32,9 +31,8 @@ async def frozen(
     The block holds its turn but not its gate, so predictions with ids go on. With `store`, a
     model that has had no write is stored first.
     """
-    async with registry.gate(name):
+    async with registry.after_writes(name):
         await registry.mend(registry.find(name, sound=False))
-        await asyncio.sleep(0)  # the last write's task takes its place in line for the turn
         model = registry.find(name)
         if model.spoiled:
             raise model.spoiled

@@ -1,6 +1,7 @@
 """Snapshots: model files in one folder, and the rows that tie each to a position in the log."""
 
 import asyncio
+import errno
 import math
 import time
 import zlib
@@ -23,6 +24,7 @@ from sdstream_daemon.storage.store import Db, Store, scalar
 
 FOLDER_NAME = "snapshots"
 LEAP_SECONDS = 3600.0  # after which a clock that was set forward is believed
+SHORTAGES = errno.EMFILE, errno.ENFILE, errno.ENOMEM  # which say nothing about the file
 
 
 class Snapshot(NamedTuple):
@@ -129,8 +131,8 @@ class Snapshots:
 
     async def remove(self, files: Iterable[str] = ()) -> None:
         self._unwanted += files
-        if not self._lock.locked():
-            await self._remove_unwanted()
+        while self._unwanted and not self._lock.locked():
+            await self._remove_one()
 
     @asynccontextmanager
     async def alone(self) -> AsyncIterator[None]:
@@ -139,11 +141,11 @@ class Snapshots:
             try:
                 yield
             finally:
-                await self._remove_unwanted()
+                while self._unwanted:
+                    await self._remove_one()
 
-    async def _remove_unwanted(self) -> None:
-        while self._unwanted:
-            await asyncio.to_thread((self.folder / self._unwanted.pop()).unlink, missing_ok=True)
+    async def _remove_one(self) -> None:
+        await asyncio.to_thread((self.folder / self._unwanted.pop()).unlink, missing_ok=True)
 
     async def read(self, snapshot: Snapshot) -> tuple[Estimator, Monitor]:
         query = "SELECT scores FROM snapshots WHERE id = ?"
@@ -156,6 +158,8 @@ class Snapshots:
         try:
             return await asyncio.to_thread(read)
         except (OSError, zlib.error) as error:
+            if getattr(error, "errno", None) in SHORTAGES:
+                raise
             raise ModelFileError(f"snapshot {snapshot.id} cannot be read: {error}") from None
 
     async def sweep(self) -> None:
