@@ -29,13 +29,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=trials, help="run these trials")
     parser.add_argument("--long", action="store_true", help=f"also run {', '.join(LONG)}")
-    parser.add_argument("--rows", type=int, default=1_000_000, help="events, for `isolation`")
+    parser.add_argument("--scale", type=float, default=1.0, help="a factor on each trial's size")
     options = parser.parse_args()
     names = options.only or (trials if options.long else USUAL)
     for name in names:
         began = time.monotonic()
         with tempfile.TemporaryDirectory() as folder:
-            text = trials[name](Path(folder), options)
+            text = trials[name](Path(folder), lambda size: max(round(size * options.scale), 1))
         text = text if text.startswith("|") else textwrap.fill(text, 100)
         rewrite("operations.md", name, text)
         print(f"({name}: {time.monotonic() - began:.0f} s)\n")

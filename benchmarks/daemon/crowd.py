@@ -5,8 +5,8 @@ from tests.daemon.crowd import N_CLIENTS, run
 from tests.daemon.measures import MB
 
 
-def report(folder, options):
-    f = run(folder, rounds=500)
+def report(folder, scaled):
+    f = run(folder, rounds=scaled(500))
     return (
         f"One client sent {f['unread']:,} batches of 2,000 rows and read nothing, and another "
         f"flooded {f['flood']:,} such writes. The other {N_CLIENTS - 2}, all sending at the same "

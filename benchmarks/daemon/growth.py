@@ -49,33 +49,36 @@ def _megabytes(sizes):
     return ", ".join(f"{size / MB:.0f}" for size in sizes)
 
 
-def report_rows(folder, options):
+def report_rows(folder, scaled):
+    n_rows = scaled(MILLION)
     with Daemon(folder / "batch") as daemon:
-        latencies = beside_a_batch(daemon, MILLION)
+        latencies = beside_a_batch(daemon, n_rows)
     with Daemon(folder / "rows") as daemon:
-        sizes, disks = learned_rows(daemon, 5, MILLION)
+        sizes, disks = learned_rows(daemon, 5, n_rows)
     return (
-        f"Over 5 million rows of 10 features, the peak in each million was {_megabytes(sizes)} MB "
-        f"of memory and {_megabytes(disks)} MB of disk. During one `learn_many` of a million rows, "
-        f"{len(latencies):,} predictions from another client took {milliseconds(latencies)}."
+        f"Over {5 * n_rows:,} rows of 10 features, the peak in each fifth was {_megabytes(sizes)} "
+        f"MB of memory and {_megabytes(disks)} MB of disk. During one `learn_many` of {n_rows:,} "
+        f"rows, {len(latencies):,} predictions from another client took {milliseconds(latencies)}."
     )
 
 
-def report_waiting(folder, options):
+def report_waiting(folder, scaled):
+    n_rows = scaled(MILLION // 4)
     with Daemon(folder) as daemon:
-        sizes, disks = waiting_rows(daemon, 4, MILLION // 4)
+        sizes, disks = waiting_rows(daemon, 4, n_rows)
     return (
-        f"As a million rows came to wait for labels, the peak in each quarter was "
+        f"As {4 * n_rows:,} rows came to wait for labels, the peak in each quarter was "
         f"{_megabytes(sizes)} MB of memory. They took {disks[-1] / MB:.0f} MB of disk."
     )
 
 
-def report_models(folder, options):
+def report_models(folder, scaled):
+    n_models = scaled(1000)
     with Daemon(folder) as daemon:
-        size = many_models(daemon, 1000, 10_000)
+        size = many_models(daemon, n_models, 10_000)
         stopping, starting = timed(daemon.stop), timed(daemon.start)
     return (
-        f'A thousand models of `size="small"`, each past a full ring with 10,000 rows of 10 '
+        f'{n_models:,} models of `size="small"`, each past a full ring with 10,000 rows of 10 '
         f"features, made a daemon of {size / MB:,.0f} MB. It stopped in {stopping:.0f} s and "
         f"started again in {starting:.0f} s."
     )

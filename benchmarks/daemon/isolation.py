@@ -72,7 +72,7 @@ def jobs(daemon, client, n_rows):
     yield "Export them", cards.export_model
 
 
-def report(folder, options):
+def report(folder, scaled):
     spawn, periods = multiprocessing.get_context("spawn"), {}
     stop, queues = spawn.Event(), [spawn.Queue(), spawn.Queue()]
     with Daemon(folder) as daemon, Client(daemon.endpoint, timeout=MOST_SECONDS) as client:
@@ -80,7 +80,7 @@ def report(folder, options):
             spawn.Process(target=probe, args=(daemon.endpoint, with_ids, stop, queue)).start()
             queue.get(timeout=START_SECONDS)
         try:
-            for name, job in jobs(daemon, client, options.rows):
+            for name, job in jobs(daemon, client, scaled(1_000_000)):
                 began = time.monotonic()
                 job()
                 periods[name] = began, time.monotonic()

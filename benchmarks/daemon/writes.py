@@ -62,7 +62,7 @@ def rate(call, op, requests):
     return len(frames) / (time.perf_counter() - began)
 
 
-def report(folder, options):
+def report(folder, scaled):
     # Here, so that the bare server does not load them.
     import numpy as np
 
@@ -73,10 +73,10 @@ def report(folder, options):
     from tests.daemon.measures import stream
     from tests.daemons import Daemon, Plain
 
-    X, y = stream(BATCH_ROWS)
+    X, y = stream(max(scaled(BATCH_ROWS), N_REQUESTS))
     names = [f"f{j}" for j in range(X.shape[1])]
-    rows = [dict(zip(names, row, strict=True)) for row in X[:N_REQUESTS].tolist()]
-    labels = y[:N_REQUESTS].tolist()
+    rows = [dict(zip(names, row, strict=True)) for row in X[: scaled(N_REQUESTS)].tolist()]
+    labels = y[: scaled(N_REQUESTS)].tolist()
     jobs = {
         "`predict` with an id": ("predict", [{"x": x, "id": n} for n, x in enumerate(rows)]),
         "`label`": ("label", [{"id": n, "y": label} for n, label in enumerate(labels)]),
