@@ -90,7 +90,7 @@ async def _erase_from_model(
 
 async def _erase_from(copy: Model, request: ops.Erase) -> None:
     await in_thread(copy.estimator.erase, request.feature, request.values)
-    copy.monitor.erase(request.feature, request.values)
+    await in_thread(copy.monitor.erase, request.feature, request.values)
 
 
 async def _erase_from_snapshots(registry: Registry, model: Model, request: ops.Erase) -> int:
