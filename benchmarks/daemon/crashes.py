@@ -3,8 +3,8 @@
 from tests.labels import crashes
 
 
-def report(folder, options):
-    f = crashes.run(folder, kills=200)
+def report(folder, scaled):
+    f = crashes.run(folder, kills=scaled(200))
     alone, events = (
         "equalled" if f[name] else "DIFFERED FROM" for name in ("equal", "equal_events")
     )
