@@ -171,12 +171,14 @@ def test_history_and_the_calendar_are_put_in_plain_words():
     assert "at's weekday in {Saturday, Sunday}" in best.text
 
 
-def test_no_rule_speaks_of_a_gap_that_was_never_seen(model):
-    explanation = model.explain_one({"country": "NG", "noise": 0.5}, top=5_000)
+@pytest.mark.parametrize("amount", [None, "a word"])
+def test_no_rule_speaks_of_a_gap_that_was_never_seen(model, amount):
+    x = {"country": "NG", "noise": 0.5, "amount": amount}
+    explanation = model.explain_one(x, top=5_000)
     assert not any("amount" in rule.text for rule in explanation.rules)
     assert not any("missing" in rule.text for rule in model.strongest_rules(50))
     assert any("unknown (amount)" in name for name in explanation.rest)
-    proba = model.predict_proba_one({"country": "NG", "noise": 0.5})
+    proba = model.predict_proba_one(x)
     odds = proba[explanation.label] / proba[explanation.rival]
     votes = sum(rule.vote for rule in explanation.rules)
     assert votes + explanation.remainder == pytest.approx(math.log(odds), abs=1e-4)
