@@ -1,6 +1,6 @@
 """How soon the alerts name a breakage, how often they are false, and what they cost.
 
-FOLDER holds the practice streams. A model learns each stream with its labels late, and the alerts
+FOLDER holds the folder `practice`. A model learns each stream with its labels late, and the alerts
 are checked after every 250 rows. Half-way, one feature at a time is broken, for a copy of
 the monitor.
 """

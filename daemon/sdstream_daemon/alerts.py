@@ -5,6 +5,8 @@ import math
 import time
 from contextlib import suppress
 from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from sdstream.alerts.monitor import Alert
 from sdstream.alerts.profile import saved_name
@@ -20,6 +22,8 @@ from sdstream_daemon.storage.store import get_meta, set_meta
 PROCESSOR_SHARE = 0.03  # of one core, for the checks that nobody asked for
 LEAST_REST_SECONDS = 2.0
 META_NAME = "alerts"
+
+_on_disk: WeakKeyDictionary[Registry, list[Any]] = WeakKeyDictionary()
 
 
 async def _check(model: Model) -> float:
@@ -42,11 +46,9 @@ async def _check(model: Model) -> float:
 
 async def check(registry: Registry, model: Model) -> None:
     """An alert that someone has been shown is on the disk."""
-    before = [alert[:3] for alert in model.monitor.alerts]
     await _check(model)
-    if before != [alert[:3] for alert in model.monitor.alerts]:
-        with suppress(DaemonError):  # a full disk must not hide the alerts
-            await save(registry)
+    with suppress(DaemonError):  # a full disk must not hide the alerts
+        await _save_changes(registry)
 
 
 async def check_all(registry: Registry, most_seconds: float = math.inf) -> float:
@@ -66,7 +68,15 @@ async def check_all(registry: Registry, most_seconds: float = math.inf) -> float
 
 
 async def save(registry: Registry) -> None:
-    await registry.store.run(partial(set_meta, name=META_NAME, value=_packed(registry)))
+    alerts = _by_model(registry)
+    packed = codec.encode([[model, list(map(list, own))] for model, own in alerts])
+    await registry.store.run(partial(set_meta, name=META_NAME, value=packed))
+    _on_disk[registry] = _unworded(alerts)
+
+
+async def _save_changes(registry: Registry) -> None:
+    if _unworded(_by_model(registry)) != _on_disk.get(registry, []):
+        await save(registry)
 
 
 class Watcher:
@@ -74,26 +84,29 @@ class Watcher:
 
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
-        self._saved = _packed(registry)
 
     async def recall(self) -> None:
         """The alerts that were on go on, until new rows say otherwise."""
         if packed := await self._registry.store.run(partial(get_meta, name=META_NAME)):
-            self._saved, saved = packed, dict(codec.decode(packed, lists=True))
+            saved = dict(codec.decode(packed, lists=True))
             for model in self._registry.models.values():
                 model.monitor.alerts = [
                     Alert(kind, None if feature is None else saved_name(feature), since, message)
                     for kind, feature, since, message in saved.get(model.id, ())
                 ]
+            _on_disk[self._registry] = _unworded(_by_model(self._registry))
 
     async def watch(self) -> None:
         spent = await check_all(self._registry)
-        if (packed := _packed(self._registry)) != self._saved:
-            await save(self._registry)
-            self._saved = packed
+        await _save_changes(self._registry)
         await asyncio.sleep(max(spent / PROCESSOR_SHARE, LEAST_REST_SECONDS))
 
 
-def _packed(registry: Registry) -> bytes:
-    alerted = (model for model in registry.models.values() if model.monitor.alerts)
-    return codec.encode([[model.id, list(map(list, model.monitor.alerts))] for model in alerted])
+def _by_model(registry: Registry) -> list[tuple[int, list[Alert]]]:
+    models = registry.models.values()
+    return [(model.id, model.monitor.alerts) for model in models if model.monitor.alerts]
+
+
+def _unworded(alerts: list[tuple[int, list[Alert]]]) -> list[Any]:
+    """A message's figures change with every check, which is not worth a write."""
+    return [(model, *alert[:3]) for model, own in alerts for alert in own]

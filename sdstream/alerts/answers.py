@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter, deque
+from collections.abc import Iterator
 from statistics import median
 from typing import Any, NamedTuple
 
-from sdstream.alerts.blocks import BLOCK_ROWS
-from sdstream.alerts.features import BLOCKS, CLEARING, NEWEST_BLOCKS, SWING, settled
+from sdstream.alerts.blocks import BLOCK_ROWS, SERVED_BLOCKS
+from sdstream.alerts.features import BLOCKS, CLEARING, GLARING, NEWEST_BLOCKS, SWING, settled
 from sdstream.inputs.rows import Label
 from sdstream.scoring.figures import Figures
 from sdstream.scoring.scores import Scoreboard
@@ -41,28 +42,39 @@ class AnswerShares:
         return [[list(shares.items()), *rest] for shares, *rest in self._blocks]
 
     def add(self, answers: list[Label]) -> None:
-        self._latest = (self._latest + answers)[-2 * BLOCK_ROWS :]
+        self._latest = (self._latest + answers)[-SERVED_BLOCKS * BLOCK_ROWS :]
         self._unchecked += len(answers)
 
     def check(
         self, board: Scoreboard, rows_learned: int, message: str | None, has_cause: bool
     ) -> str | None:
-        """The message, if a class is the answer far more often than it was, in two blocks running.
+        """The message, if a class is the answer far more often than it was.
 
-        A new level becomes the usual one in time, unless an alert about a feature explains it.
+        Unless an alert about a feature explains it, a new level becomes the usual one in time, and
+        so does the like of a mild jump that is over.
         """
         if not self._unchecked or len(self._latest) < 2 * BLOCK_ROWS:
             return message
-        halves = self._latest[:BLOCK_ROWS], self._latest[BLOCK_ROWS:]
-        before, now = (_shares(Counter(half)) for half in halves)
-        scores, part = board.summary(), CLEARING if message else 1.0
+        starts = range(len(self._latest) % BLOCK_ROWS, len(self._latest), BLOCK_ROWS)
+        latest = [_shares(Counter(self._latest[i : i + BLOCK_ROWS])) for i in starts]
+        now, scores = latest[-1], board.summary()
         usual = self._usual(scores, rows_learned)
-        jump = _jump(now, usual, scores, part)
+        # A jump must pass the highest single block twice, or the highest run of blocks throughout.
+        brief = [_jump(shares, usual, scores, 1) for shares in latest[-2:]]
+        lasting = [_jump(shares, usual, scores, SERVED_BLOCKS) for shares in latest]
+        if message:
+            found = _jump(now, usual, scores, SERVED_BLOCKS, CLEARING)
+        else:
+            is_proven = all(brief) or (len(lasting) == SERVED_BLOCKS and all(lasting))
+            found = lasting[-1] if is_proven else None
+        jumped = bool(found or brief[-1])
         self._unlearned, self._unchecked = self._unlearned + self._unchecked, 0
-        if self._unlearned >= BLOCK_ROWS and not (jump and has_cause):
-            self._blocks.append(Served(now, rows_learned, bool(jump)))
+        if self._unlearned >= BLOCK_ROWS and not (jumped and has_cause):
+            self._blocks.append(Served(now, rows_learned, jumped))
             self._unlearned = 0
-        return jump if message or _jump(before, usual, scores, part) else None
+        if message and not found:
+            self._blocks = deque((_forgiven(block, now) for block in self._blocks), maxlen=BLOCKS)
+        return found
 
     def _usual(self, scores: Figures, rows_learned: int) -> list[Served]:
         """A young model's answers change as it learns, so they are usual only for its own age."""
@@ -75,7 +87,23 @@ class AnswerShares:
         return blocks
 
 
-def _jump(now: Shares, blocks: list[Served], scores: Figures, part: float) -> str | None:
+def _forgiven(block: Served, now: Shares) -> Served:
+    """A mild jump, drawn in so that the next one need only go further than it went."""
+    most = GLARING * LEAST_ODDS_RATIO
+    is_mild = all(
+        share < 1 / math.sqrt(BLOCK_ROWS) or _odds(share) < most * _odds(now.get(label, 0))
+        for label, share in block.shares.items()
+    )
+    if not (block.jumped and is_mild):
+        return block
+    levels = ((label, now.get(label, 0), share) for label, share in block.shares.items())
+    shares = {label: level + (share - level) / SWING for label, level, share in levels}
+    return Served(shares, block.rows_learned, False)
+
+
+def _jump(
+    now: Shares, blocks: list[Served], scores: Figures, run: int, part: float = 1.0
+) -> str | None:
     if not blocks:
         return None
     labelled = _shares(Counter({c["label"]: c["rows"] for c in scores["per_class"]}))
@@ -85,7 +113,8 @@ def _jump(now: Shares, blocks: list[Served], scores: Figures, part: float) -> st
 
     for label in sorted(now, key=lambda label: _angle(usual(label)) - _angle(now[label])):
         share, before = now[label], usual(label)
-        highest = max((b.shares.get(label, 0) for b in blocks if not b.jumped), default=before)
+        calm = [block.shares.get(label, 0) for block in blocks if not block.jumped]
+        highest = max((min(calm[i : i + run]) for i in range(len(calm) - run + 1)), default=before)
         if (
             _angle(share) - _angle(before) > part * SHARE_Z / math.sqrt(BLOCK_ROWS)
             and share - before > part * SWING * (highest - before)
@@ -98,13 +127,52 @@ def _jump(now: Shares, blocks: list[Served], scores: Figures, part: float) -> st
     return None
 
 
-def fallen_quality(board: Scoreboard, is_on: bool) -> str | None:
-    """The message, if a recent score is below the earlier rows' by more than chance gives."""
+class Quality:
+    """Whether a recent score is below the earlier rows' by more than chance and dips give.
+
+    Rows near in time err together, so many streams have dips: mild falls that end by themselves,
+    with no alert about a feature to explain them. The like of a dip is usual for a while.
+    """
+
+    def __init__(self, state: Any = ({}, 0)) -> None:
+        self._dips: dict[str, float] = dict(state[0])  # the deepest fall of each score
+        self._usual_until: int = state[1]  # in rows scored
+        self._deepest: dict[str, float] = {}  # while the alert is on
+
+    def state(self) -> list[Any]:
+        return [dict(self._dips), self._usual_until]
+
+    def check(self, board: Scoreboard, is_on: bool, has_cause: bool) -> str | None:
+        message, n_scored, falls = None, board.summary()["rows"], list(_falls(board))
+        if n_scored > self._usual_until:
+            self._dips = {}
+        for key, n_rows, old, new, chance in falls:
+            dip = min(SWING * self._dips.get(key, 0), GLARING * LEAST_FALLS[key])
+            if old - new > max(LEAST_FALLS[key], chance, dip) * (CLEARING if is_on else 1):
+                title = "ROC AUC" if key == "roc_auc" else key.replace("_", " ")
+                message = (
+                    f"{title} is {new:.2f} over the last {n_rows:,} labels, down from {old:.2f}"
+                )
+                break
+        if message:
+            for key, _, old, new, _ in falls:
+                fall = math.inf if has_cause else old - new
+                self._deepest[key] = max(self._deepest.get(key, 0), fall)
+        elif deepest := self._deepest:
+            self._deepest = {}
+            if all(fall < GLARING * LEAST_FALLS[key] for key, fall in deepest.items()):
+                self._dips |= {k: max(fall, self._dips.get(k, 0)) for k, fall in deepest.items()}
+                self._usual_until = n_scored + BLOCKS * BLOCK_ROWS
+        return message
+
+
+def _falls(board: Scoreboard) -> Iterator[tuple[str, int, float, float, float]]:
+    """Each score, the recent rows, its earlier and recent values, and what chance can take."""
     for n_rows in dict.fromkeys([board.summary()["recent_rows"], RECENT_ROWS]):
         earlier, recent = parts = board.split(n_rows)
         if min(earlier["rows"], recent["rows"]) < RECENT_ROWS:
             continue
-        for key, least in LEAST_FALLS.items():
+        for key in LEAST_FALLS:
             old, new, sizes = earlier[key], recent[key], [part["rows"] for part in parts]
             if old is None or new is None:
                 continue
@@ -115,10 +183,7 @@ def fallen_quality(board: Scoreboard, is_on: bool) -> str | None:
                     continue
             mean = (old + new) / 2
             chance = SCORE_Z * math.sqrt(mean * (1 - mean) * sum(1 / size for size in sizes))
-            if old - new > max(least, chance) * (CLEARING if is_on else 1):
-                title = "ROC AUC" if key == "roc_auc" else key.replace("_", " ")
-                return f"{title} is {new:.2f} over the last {n_rows:,} labels, down from {old:.2f}"
-    return None
+            yield key, n_rows, old, new, chance
 
 
 def _shares(counts: Counter[Label]) -> Shares:

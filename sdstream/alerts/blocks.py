@@ -20,7 +20,9 @@ Rows: TypeAlias = Table | Sequence[Mapping[Any, Any]]
 Values: TypeAlias = NDArray[np.float32]
 
 BLOCK_ROWS = 500
-MOST_FEATURES = 512
+SERVED_BLOCKS = 3  # the latest, which are compared
+MOST_FEATURES = 2_048
+RARE = 0.005  # names in a smaller share of the rows, as most words are, are not read
 SMALL_TABLE = 8  # rows, up to which reading them as dicts is quicker
 HASH_MASK = 2**24 - 1  # the integers that a float32 holds exactly
 LARGEST = 1e18  # so that squares of float32 stay finite
@@ -117,7 +119,7 @@ def read_block(rows: Rows, codes: Collection[Name]) -> Block:
     else:  # rows with names of their own, of which reading has dropped the nulls
         named = Counter(name for row in batch for name in row)
         named.update(name for row in rows for name, value in row.items() if value is None)  # type: ignore[union-attr]
-        names = _commonest(named)
+        names = [name for name in _commonest(named) if named[name] >= RARE * len(batch)]
         columns = (Coded.of([row.get(name) for row in batch]) for name in names)
         table = from_columns(names, columns, len(batch))  # type: ignore[assignment]
     numbers = table.numbers[:, :MOST_FEATURES].T

@@ -12,8 +12,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from sdstream.alerts.answers import AnswerShares, fallen_quality
-from sdstream.alerts.blocks import BLOCK_ROWS, NO_ROWS, Backlog, Block, Rows, last_rows, read_block
+from sdstream.alerts.answers import AnswerShares, Quality
+from sdstream.alerts.blocks import (
+    BLOCK_ROWS,
+    NO_ROWS,
+    SERVED_BLOCKS,
+    Backlog,
+    Block,
+    Rows,
+    last_rows,
+    read_block,
+)
 from sdstream.alerts.features import BLOCKS
 from sdstream.alerts.profile import Profile
 from sdstream.errors import ModelFileError
@@ -24,7 +33,7 @@ if TYPE_CHECKING:
     from sdstream.estimator.base import Estimator
 
 VERSION = 1
-SERVED_ROWS = 2 * BLOCK_ROWS
+SERVED_ROWS = SERVED_BLOCKS * BLOCK_ROWS
 MOST_ALERTS = 50  # about features, when a whole payload has changed
 CHECK_COLUMNS = 1_536  # learned features times blocks in one check, which bounds its time
 LEAST_BLOCKS = 6
@@ -54,7 +63,7 @@ class Monitor:
         # A model that was imported, or still waits for labels, is held to its first traffic.
         self._learned, self._first_served = Profile(), Profile()
         self._served = NO_ROWS
-        self._shares = AnswerShares()
+        self._shares, self._quality = AnswerShares(), Quality()
         self._lock = threading.Lock()
 
     def served(self, rows: Rows, classes: Sequence[Label], proba: Any) -> None:
@@ -92,7 +101,7 @@ class Monitor:
             flagged = self._shares.check(
                 self.scores, model.rows_learned, messages.get("flagged"), bool(faults)
             )
-            quality = fallen_quality(self.scores, "quality" in messages)
+            quality = self._quality.check(self.scores, "quality" in messages, bool(faults))
             for kind, message in ("flagged", flagged), ("stalled", stalled), ("quality", quality):
                 faults += [(kind, None, message)] if message else []
             alerts = [Alert(kind, feature, now, message) for kind, feature, message in faults]
@@ -107,8 +116,11 @@ class Monitor:
             return self.alerts
 
     def erase(self, feature: Name, values: Iterable[Any]) -> None:
-        """Drop the rows in hand, and any name made of `feature` and one of these values."""
+        """Drop the rows in hand, these values, and any name made of `feature` and one of them."""
+        values = list(values)
         names = {f"{feature}.{value}" for value in values}
+        # A number is erased in both of the forms that it may have been kept in.
+        blocks = [read_block([{feature: v} for v in values], codes) for codes in ([], [feature])]
 
         def is_kept(name: Name | None) -> bool:
             return names.isdisjoint(itertools.accumulate(str(name).split("."), "{}.{}".format))
@@ -120,6 +132,8 @@ class Monitor:
             for profile in self._learned, self._first_served:
                 profile.unfinished = NO_ROWS
                 profile.references = {n: r for n, r in profile.references.items() if is_kept(n)}
+                for block in blocks:
+                    profile.erase(block)
             self.alerts = [alert for alert in self.alerts if is_kept(alert.feature)]
 
     def state(self, model: "Estimator | None" = None) -> dict[str, Any]:
@@ -132,6 +146,7 @@ class Monitor:
                 "learned": self._learned.state(),
                 "first_served": self._first_served.state(),
                 "answers": self._shares.state(),
+                "quality": self._quality.state(),
             }
         return {**self.scores.state(), "watch": watch}
 
@@ -145,6 +160,7 @@ class Monitor:
             monitor._learned = Profile.from_state(watch["learned"])
             monitor._first_served = Profile.from_state(watch["first_served"])
             monitor._shares = AnswerShares(watch["answers"])
+            monitor._quality = Quality(watch["quality"])
         return monitor
 
     def _take_learned(self, model: "Estimator") -> bool:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from sdstream.alerts.blocks import BLOCK_ROWS, MOST_FEATURES, NO_ROWS, NULL, Block
-from sdstream.alerts.features import Reference
+from sdstream.alerts.features import Reference, Role
 from sdstream.history.wording import EVENT_NUMBER
 from sdstream.inputs.rows import Name, read_name
 
@@ -43,15 +43,20 @@ class Profile:
         self, served: Block, model: "Estimator", alerted: Collection[Name | None]
     ) -> Iterator[tuple[str, Name | None, str]]:
         """The kind, feature and message of each alert that these rows deserve."""
-        moving = {*getattr(model, "entities", ()), model.time}
+        roles: dict[Name | None, Role] = dict.fromkeys(getattr(model, "entities", ()), "entity")
+        roles[model.time] = "time"
         known = {name: seen for name, seen in self.references.items() if not seen.is_new}
         for name, kinds, values in _lines(served, list(known)):
-            if fault := known[name].fault(name, kinds, values, name in moving, name in alerted):
+            if fault := known[name].fault(name, kinds, values, roles.get(name), name in alerted):
                 yield fault[0], name, f"{name!r} {fault[1]}"
         if known and max(len(self.references), len(model.features)) < MOST_FEATURES:
             for name in _common_names(served[-BLOCK_ROWS:], NEW_PRESENCE, model):
                 if name not in known:
                     yield "new", name, f"{name!r} is new: the rows that were learned lack it"
+
+    def erase(self, rows: Block) -> None:
+        for name, kinds, values in _lines(rows, [n for n in rows.names if n in self.references]):
+            self.references[name].erase(kinds, values)
 
     def state(self) -> list[Any]:
         return [self.n_blocks, [[name, seen.state()] for name, seen in self.references.items()]]

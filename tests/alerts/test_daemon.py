@@ -101,6 +101,19 @@ def test_an_alert_shows_everywhere_outlives_a_kill_and_clears(daemon):
         assert [alert["kind"] for alert in client.stats()["alerts"]] == ["missing"]
 
 
+def test_an_alert_that_cleared_unasked_does_not_return_with_a_restart(daemon):
+    with Client(daemon.endpoint, model="brief") as client:
+        client.learn_many(*orders(2000, 0))
+        client.predict_many(orders(1000, 1)[0].assign(country=None))
+        assert client.stats()["alerts"]
+        client.predict_many(orders(1500, 2)[0])
+        eventually(lambda: not samples(daemon, "sdstream_model_alert", model="brief"))
+        assert client.stats()["alerts"] == []
+        daemon.kill()
+        daemon.start()
+        assert client.stats()["alerts"] == []
+
+
 def test_events_are_watched_and_scored_once_on_their_day(daemon):
     def events(n, seed, day):
         X, y = orders(n, seed)

@@ -74,7 +74,7 @@ def monitor(learned):
         ({"amount": None}, "missing", "missing in 100% of the rows, against 0%"),
         ({"age": lambda age: None if age % 1 < 0.25 else age}, "missing", "missing in 2"),
         ({"coupon": ""}, "missing", "missing in 100%"),
-        ({"country": ...}, "vanished", "no longer in the rows"),
+        ({"country": ...}, "vanished", "absent or null in every row"),
         ({"total": 5}, "new", "is new"),
         ({"amount": lambda amount: f"n{amount}"}, "type", "text in 100%"),
         ({"country": 49}, "type", "a number in 100%"),
@@ -85,7 +85,10 @@ def monitor(learned):
         ({"age": lambda age: age + 10}, "shifted", "higher than usual"),
         ({"age": lambda age: -1 if age % 1 < 0.17 else age}, "shifted", "lower than usual"),
         ({"amount": 0}, "shifted", "is 0 in 100%"),
-        ({"country": "DE"}, "shifted", "changed category"),
+        ({"age": 45}, "shifted", "is stuck: one value makes up 100%"),
+        ({"email": "unknown"}, "shifted", "is stuck"),
+        ({"amount": lambda a: a * 100 if a % 1 < 0.15 else a}, "shifted", "higher than usual"),
+        ({"country": lambda c: c.replace("BR", "DE")}, "shifted", "changed category"),
         ({"country": str.lower}, "unfamiliar", "unfamiliar category in 100%"),
         ({"plan": lambda plan: plan + 10}, "unfamiliar", "unfamiliar category in 100%"),
     ],
@@ -102,6 +105,42 @@ def test_ids_times_and_text_are_no_alert(monitor, learns):
         rows = orders(500, start)
         assert serve(monitor, rows) == set()
         monitor.learned(rows if learns else [])
+
+
+def test_entities_and_times_may_move_but_not_stick_or_change_their_unit():
+    def events(start, card=None, unit=1):
+        rows = range(start, start + 3000)
+        return [{"card": card or f"c{i // 3}", "at": (1.8e9 + i) * unit} for i in rows]
+
+    model, monitor = SDClassifier(entities=["card"], time="at"), Monitor()
+    monitor.learned(events(0))
+    for rows, expected in [
+        (events(9000), []),
+        (events(9000, card="unknown"), [("shifted", "card")]),
+        (events(9000, unit=1000), [("rescaled", "at")]),
+    ]:
+        monitor.served(rows, [], [])
+        assert [alert[:2] for alert in monitor.check(model)] == expected
+
+
+def test_a_daily_cycle_does_not_hide_a_shift():
+    def readings(start, stop, shift=0):
+        return [{"load": 500 + i % 900 + shift} for i in range(start, stop)]
+
+    monitor = Monitor()
+    monitor.learned(readings(0, 10_000))
+    for start in range(10_000, 14_500, 500):
+        assert serve(monitor, readings(start, start + 500)) == set()
+    monitor = restarted(monitor)
+    assert serve(monitor, readings(15_000, 16_500, shift=220)) == {("shifted", "load")}
+    assert serve(monitor, readings(16_500, 18_000)) == set()
+
+
+def test_the_last_of_a_thousand_features_is_watched():
+    X, monitor = np.random.default_rng(0).random((1500, 1000)), Monitor()
+    monitor.learned(read_batch(X[:1000].copy()))
+    X[:, -1] = np.nan
+    assert serve(monitor, read_batch(X[1000:])) == {("missing", 999)}
 
 
 def test_single_rows_and_small_tables_count_like_a_batch(monitor):
@@ -142,6 +181,13 @@ def test_a_jump_in_the_share_flagged(monitor, usual, now):
     assert serve(monitor, rows, usual) == set()
 
 
+def test_bursts_do_not_hide_a_lasting_jump_in_the_share_flagged(monitor):
+    rows = read_batch(orders(500, 6000))
+    monitor.scores.update(CLASSES, answers(500, 0.3), Coded.of([False] * 450 + [True] * 50))
+    assert not any([serve(monitor, rows, share) for share in [0.3, 0.05, 0.05] * 6])
+    assert [bool(serve(monitor, rows, 0.3)) for _ in range(3)] == [False, False, True]
+
+
 def test_ranking_that_falls_while_accuracy_holds(monitor):
     rng = np.random.default_rng(0)
 
@@ -156,6 +202,41 @@ def test_ranking_that_falls_while_accuracy_holds(monitor):
     assert "average precision is 0." in label(8000, 1.5)[0]
     assert monitor.scores.summary()["recent_accuracy"] > 0.98
     assert not label(12_000, 3.5)
+
+
+@pytest.mark.parametrize(("first", "is_usual"), [(0.74, True), (0.4, False)])
+def test_a_dip_that_passed_is_usual_but_a_collapse_never_is(first, is_usual):
+    def label(monitor, n, accuracy):
+        labels = Coded(np.arange(n, dtype=np.int32) % 3, ["a", "b", "c"])
+        is_right = np.arange(n) % 100 < 100 * accuracy
+        proba = np.eye(3)[(labels.codes + ~is_right) % 3]
+        monitor.scores.update(labels.values, proba, labels)
+        return bool(monitor.check(MODEL))
+
+    monitor = Monitor()
+    alerts = [label(monitor, *step) for step in [(20_000, 0.9), (1000, first), (2000, 0.9)]]
+    assert alerts == [False, True, False]
+    monitor = restarted(monitor)
+    assert label(monitor, 1000, 0.74) != is_usual
+    assert label(monitor, 1000, 0.5)
+
+
+@pytest.mark.parametrize(("first", "is_usual"), [(0.45, True), (0.9, False)])
+def test_a_mild_jump_that_passed_is_usual_but_a_glaring_one_never_is(monitor, first, is_usual):
+    rows = read_batch(orders(1000, 6000))
+    shares = [0.25] * 10 + [first] + [0.25] * 6
+    assert [share for share in shares if serve(monitor, rows, share)] == [first]
+    assert bool(serve(monitor, rows, 0.45)) != is_usual
+    assert serve(monitor, rows, 0.9)
+
+
+@pytest.mark.parametrize(("feature", "value"), [("age", 4321.5), ("plan", 7654321)])
+def test_an_erased_number_leaves_the_sample(monitor, feature, value):
+    monitor.learned(orders(500, 6000, **{feature: value}))
+    kept = np.float32(value).tobytes()
+    assert kept in msgpack.packb(monitor.state(MODEL))
+    monitor.erase(feature, [value])
+    assert kept not in msgpack.packb(monitor.state(MODEL))
 
 
 def test_a_stall_is_an_alert_for_as_long_as_it_is_reported(monitor):

@@ -231,6 +231,7 @@ def test_a_class_that_begins_with_weight_zero_is_scored_under_its_own_name(run):
         (f"{EVALUATE} --time time --budget 100", "such as 100/d"),
         (f"{EVALUATE} --time time --since 03/01/2024", "such as 2025-03-01"),
         (f"{EVALUATE} --time time --since 2030-01-01", "leaves no row"),
+        (f"{EVALUATE} --time time --since 5000 --budget 5/d", "leaves no row"),
         (f"{EVALUATE} --against amount", "from 0 to 1"),
         ("evaluate orders.csv -t shop --against amount", "needs two classes"),
         (f"{EVALUATE} --output orders.csv", "would be overwritten"),

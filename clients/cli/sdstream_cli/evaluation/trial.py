@@ -84,7 +84,7 @@ class Trial:
             "memory_bytes": self.model.describe()["memory_bytes"],
             "curve": [{"rows": end, "accuracy": right / n} for end, n, right in curve if n],
         }
-        if self._kept:
+        if self._kept and report["rows"]:
             rows = {name: np.concatenate([c[name] for c in self._kept]) for name in self._kept[0]}
             positive = plan.classes.index(report["positive_class"])
             proba = rows["proba"][:, [1 - positive, positive]].astype(np.float64)
