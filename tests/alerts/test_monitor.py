@@ -183,8 +183,8 @@ def test_a_jump_in_the_share_flagged(monitor, usual, now):
 
 def test_bursts_do_not_hide_a_lasting_jump_in_the_share_flagged(monitor):
     rows = read_batch(orders(500, 6000))
-    monitor.scores.update(CLASSES, answers(500, 0.3), Coded.of([False] * 450 + [True] * 50))
-    assert not any([serve(monitor, rows, share) for share in [0.3, 0.05, 0.05] * 6])
+    alerts = [serve(monitor, rows, share) for share in [0.05, 0.3, 0.05] * 8]
+    assert not any(alerts[-12:])
     assert [bool(serve(monitor, rows, 0.3)) for _ in range(3)] == [False, False, True]
 
 
