@@ -16,7 +16,9 @@ from sdstream.scoring.windows import RECENT_ROWS
 Shares = dict[Label, float]
 
 LEAST_ODDS_RATIO = 1.75
+LASTING_ODDS = 1.75  # times that again, for a jump that only its length sets apart from bursts
 ABOVE_LABELS = 1.25  # a young model that comes to flag a class as often as it occurs is not broken
+LEAP = 0.25  # a rise in share that the learning of a grown model does not explain
 SAME_AGE, GROWN_ROWS = 0.9, 5_000
 FEW_POSITIVES = 30
 LEAST_FALLS = {"average_precision": 0.15, "roc_auc": 0.08, "accuracy": 0.08}
@@ -61,12 +63,12 @@ class AnswerShares:
         usual = self._usual(scores, rows_learned)
         # A jump must pass the highest single block twice, or the highest run of blocks throughout.
         brief = [_jump(shares, usual, scores, 1) for shares in latest[-2:]]
-        lasting = [_jump(shares, usual, scores, SERVED_BLOCKS) for shares in latest]
+        lasting = [_jump(s, usual, scores, SERVED_BLOCKS, odds=LASTING_ODDS) for s in latest]
         if message:
             found = _jump(now, usual, scores, SERVED_BLOCKS, CLEARING)
         else:
             is_proven = all(brief) or (len(lasting) == SERVED_BLOCKS and all(lasting))
-            found = lasting[-1] if is_proven else None
+            found = (brief[-1] or lasting[-1]) if is_proven else None
         jumped = bool(found or brief[-1])
         self._unlearned, self._unchecked = self._unlearned + self._unchecked, 0
         if self._unlearned >= BLOCK_ROWS and not (jumped and has_cause):
@@ -102,7 +104,12 @@ def _forgiven(block: Served, now: Shares) -> Served:
 
 
 def _jump(
-    now: Shares, blocks: list[Served], scores: Figures, run: int, part: float = 1.0
+    now: Shares,
+    blocks: list[Served],
+    scores: Figures,
+    run: int,
+    part: float = 1.0,
+    odds: float = 1.0,
 ) -> str | None:
     if not blocks:
         return None
@@ -113,13 +120,14 @@ def _jump(
 
     for label in sorted(now, key=lambda label: _angle(usual(label)) - _angle(now[label])):
         share, before = now[label], usual(label)
+        leaps = blocks[0].rows_learned >= GROWN_ROWS and share - before > part * LEAP
         calm = [block.shares.get(label, 0) for block in blocks if not block.jumped]
         highest = max((min(calm[i : i + run]) for i in range(len(calm) - run + 1)), default=before)
         if (
             _angle(share) - _angle(before) > part * SHARE_Z / math.sqrt(BLOCK_ROWS)
             and share - before > part * SWING * (highest - before)
-            and _odds(share) > part * LEAST_ODDS_RATIO * _odds(before)
-            and _odds(share) > ABOVE_LABELS * _odds(labelled.get(label, 0))
+            and _odds(share) > part * odds * LEAST_ODDS_RATIO * _odds(before)
+            and (leaps or _odds(share) > ABOVE_LABELS * _odds(labelled.get(label, 0)))
         ):
             named = label if scores["positive_class"] is None else scores["positive_class"]
             shares = f"{now.get(named, 0):.1%} of the rows, against {usual(named):.1%} usually"

@@ -8,10 +8,12 @@ import pytest
 from scipy.stats import ks_2samp
 
 from sdstream import SDClassifier
+from sdstream.alerts.answers import AnswerShares
 from sdstream.alerts.features import _kolmogorov
 from sdstream.alerts.monitor import Monitor
 from sdstream.errors import ModelFileError
 from sdstream.inputs.batches import Coded, read_batch
+from sdstream.scoring.scores import Scoreboard
 
 MODEL = SDClassifier(categorical=["plan"])  # only its settings matter
 CLASSES = [False, True]
@@ -186,6 +188,16 @@ def test_bursts_do_not_hide_a_lasting_jump_in_the_share_flagged(monitor):
     alerts = [serve(monitor, rows, share) for share in [0.05, 0.3, 0.05] * 8]
     assert not any(alerts[-12:])
     assert [bool(serve(monitor, rows, 0.3)) for _ in range(3)] == [False, False, True]
+
+
+@pytest.mark.parametrize(("rows_learned", "is_alert"), [(1000, False), (20_000, True)])
+def test_only_a_young_model_may_leap_to_the_labels_own_share(rows_learned, is_alert):
+    shares, board = AnswerShares(), Scoreboard()
+    board.update(CLASSES, answers(400, 0.05), Coded.of([False, True] * 200))
+    for n_flagged in [50] * 8 + [400]:
+        shares.add([i * n_flagged % 1000 < n_flagged for i in range(1000)])
+        message = shares.check(board, rows_learned, None, False)
+    assert bool(message) == is_alert
 
 
 def test_ranking_that_falls_while_accuracy_holds(monitor):
