@@ -107,10 +107,6 @@ class SDClassifier(Inspecting):
         self._row_texts: list[tuple[int, str]] = []
         self._bind_row()
 
-    def _shift(self) -> Floats:
-        """What balancing adds to each class's score; all zero unless the model is balanced."""
-        return -np.log(self._totals + 1)
-
     # Columns and classes
 
     def _reshape(self, width: int, n_classes: int, renamed: list[int]) -> None:

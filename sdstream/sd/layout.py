@@ -30,7 +30,7 @@ from sdstream.sd.mix import FIRST_EVIDENCE, make_mix
 from sdstream.sd.pairs import calendar_pairs, choose_pairs, derive_all, is_sum, kept_pairs
 from sdstream.sd.runs import Runs
 from sdstream.sd.sizes import Size
-from sdstream.sd.unknown import Unknown, choose_donors
+from sdstream.sd.unknown import choose_donors, no_donors
 from sdstream.sd.votes.rectangles import Rectangles
 from sdstream.sd.votes.sparse import Sparse
 
@@ -65,7 +65,7 @@ def make_learner(size: Size, rng: U64) -> Learner:
     core = Core(bins=bins, ring=ring, job=job, watch=make_watch(), pairs=np.zeros((0, 3), np.int32))
     votes = {vote: vote() for vote in VOTES}
     core.votes = _addresses(core, list(votes.values()))
-    model = Learner(core=core, mix=make_mix(), unknown=Unknown(), runs=Runs())
+    model = Learner(core=core, mix=make_mix(), unknown=no_donors(), runs=Runs())
     model.rectangles, model.sparse = vote_of(model, Rectangles), vote_of(model, Sparse)
     model.sparse.rng[:] = rng >> np.uint64(1)
     model.longest_round, model.round_end, model.next_recut = size.round, 1, 1

@@ -14,7 +14,16 @@ from sdstream.sd.ballot import VOTES, learn_votes
 from sdstream.sd.change import has_changed, volatility
 from sdstream.sd.core import NO_CLASS, Reading
 from sdstream.sd.job import finish, set_rate
-from sdstream.sd.mix import DELAY_MEMORY, MOST_RECENT, calibrate, rows_late, tune, tune_on_served
+from sdstream.sd.mix import (
+    AGEING,
+    DELAY_MEMORY,
+    FIRST_AGE,
+    MOST_RECENT,
+    calibrate,
+    rows_late,
+    tune,
+    tune_on_served,
+)
 from sdstream.sd.runs import count_row, is_in_run, variety
 from sdstream.sd.unknown import count_gaps
 from sdstream.sd.votes.neighbours import Neighbours, remember
@@ -101,6 +110,7 @@ def _take_label(model: Learner, rows: Rows, i: int) -> int:
     delay = rows_late(rows.served[i], core.n_classes, core.ring.rows) if len(rows.served) else 0
     mix.delay += (delay - mix.delay) / DELAY_MEMORY
     mix.most_recent = MOST_RECENT * min(RESTLESS * variety(runs), 1)
+    mix.forgetting = AGEING / (core.ring.rows + FIRST_AGE)
     calibrate(mix, reading)
     # In a long block of corrections each counts for less, since no ordinary row balances it.
     weight = reading.weight / (1 + model.n_corrections / CORRECTIONS_TUNED)

@@ -19,6 +19,9 @@ WIDTH = padded(N_SCORES)
 FIRST_SPREAD = 0.1
 WANDER = 0.003  # per row, of the best weights; less when labels are late, as stale news is noise
 TELLING_MISS = 0.1  # a row with a smaller miss says less, and lets the weights wander less
+# The best weights also change as a model matures, so a row's part in the curvature fades as this
+# power of the model's age, counted from `FIRST_AGE` rows.
+AGEING, FIRST_AGE = 3, 1_000
 LONGEST_STEP = 0.2
 LEAST_CURVE = 0.2  # for a row's own class, or one surprise would overshoot
 # The recent vote's weight is capped. Without a served record the mix is tuned as if labels were
@@ -46,6 +49,7 @@ class Mix(State):
     evidence: F32  # per class, the curvature behind its offset
     delay: float  # the mean number of rows by which labels are late
     most_recent: float
+    forgetting: float  # of the curvature, per row
     # Room to work in
     mean: F64
     gap: F64
@@ -167,6 +171,15 @@ def tune(mix: Mix, scores: F32, p: F32, n_classes: int, y: int, weight: Float) -
             v *= curve / (1 + curve * length)
             for vote in range(N_SCORES):
                 store(spread, WIDTH * vote, load(spread, WIDTH * vote, WIDTH) - v * gap[vote])
+
+    for vote in range(N_SCORES):
+        gap[vote] = 1 + mix.forgetting / 2 * (spread[vote, vote] < FIRST_SPREAD)
+    for vote in range(N_SCORES):
+        store(
+            spread,
+            WIDTH * vote,
+            load(spread, WIDTH * vote, WIDTH) * (load(gap, 0, WIDTH) * gap[vote]),
+        )
 
     step = zeros(np.float64, WIDTH)
     for vote in range(N_SCORES):

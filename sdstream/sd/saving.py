@@ -150,7 +150,7 @@ def _restore_unknown(saved: dict[str, Any], width: int) -> Unknown:
     unknown = Unknown(
         features=expect_array(saved["features"], np.int32, (n,), "the donors"),
         others=expect_array(saved["others"], np.int32, (n,), "the donors"),
-        gaps=expect_array(saved["gaps"], np.int32, (n, 2 if n else len(saved["gaps"].T)), "the donors"),
+        gaps=expect_array(saved["gaps"], np.int32, (n, 2), "the donors"),
         donors=expect_array(saved["donors"], np.float64, (n_donors, n), "the donors"),
         weights=expect_array(saved["weights"], np.float64, (n_donors,), "the donors"),
     )

@@ -14,7 +14,8 @@ from sdstream.sd.texts import Terms, add_pieces, add_term, add_words, is_text
 
 # Each kind of term's value, which is its learning rate. Those of a text's tokens are divided by
 # the root of their number, and grow with the classes, whose scores then need a wider range.
-CATEGORY, CROSS, WORD, PIECE = 0.12, 0.07, 0.25, 0.2
+CATEGORY, CROSS, WORD, PIECE = 0.12, 0.07, 0.18, 0.11
+CLASS_POWER = 0.7  # of the bits that name a class
 
 MOST_CROSSES = 40
 CROSSED = 16  # the most telling columns, among which crosses are chosen
@@ -94,7 +95,7 @@ def list_terms(terms: Terms, crosses: I32x2, core: Core, reading: Reading) -> No
 
 @inline
 def _list_tokens(terms: Terms, core: Core, reading: Reading) -> None:
-    texts, done, scale = reading.texts, terms.size, np.sqrt(np.log2(max(core.n_classes, 2)))
+    texts, done, scale = reading.texts, terms.size, np.log2(max(core.n_classes, 2)) ** CLASS_POWER
     for k in range(texts.starts[reading.place], texts.starts[reading.place + 1]):
         if len(texts.keys):
             add_term(terms, texts.keys[k], 0, -1, 0, 0)

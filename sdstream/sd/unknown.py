@@ -26,11 +26,15 @@ class Unknown(State):
     weights: F64  # for each donor, the share of the rows that it stands for, from least to most
 
 
+def no_donors() -> Unknown:
+    return Unknown(gaps=np.zeros((0, 2), np.int32))
+
+
 def choose_donors(ring: Ring, bins: Bins, width: int) -> Unknown:
     """Rare classes get more than their share of donors, or a rare value would have none."""
     n_rows = min(ring.rows - ring.oldest, LOOK_BACK)
     if n_rows < LEAST_ROWS:
-        return Unknown()
+        return no_donors()
     others, gaps = bins.numbers[:width] + 1, np.zeros((2, width), np.int32)
     _count_gaps(ring.bins, ring.rows, n_rows, len(ring.classes), others, gaps)
     n_categories = np.diff(bins.first)[:width] - others - 1
