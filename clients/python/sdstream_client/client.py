@@ -41,6 +41,11 @@ class SharedConnection(Connection):
         self._poller: zmq.Poller | None = None
         self._is_polling = False
         self._is_shared = False  # whether two threads have ever waited at once
+        # Calls whose threads are about to run. Their next calls should leave in one frame and
+        # share a sync, so nobody starts to drive before the last of them.
+        self._woken: set[Call] = set()
+        if _thread.is_main:  # it shares with nobody, and a short timer is costly to set
+            self.recv_ms = _TICK_MS
 
     @staticmethod
     def scope() -> object:
@@ -50,7 +55,7 @@ class SharedConnection(Connection):
     def wait(self, call: Call) -> None:
         try:
             while call.outcome is None:
-                if self._driving.acquire(blocking=False):
+                if not self._woken and self._driving.acquire(blocking=False):
                     self._drive(call)
                 else:
                     self._sleep(call)
@@ -59,7 +64,8 @@ class SharedConnection(Connection):
             raise
         finally:
             self._sleepers.pop(call, None)
-            if self._sleepers and not self._driving.locked():
+            self._woken.discard(call)
+            if self._sleepers and not (self._woken or self._driving.locked()):
                 with suppress(KeyError):  # another thread was quicker
                     self._sleepers.popitem()[1].release()
 
@@ -75,8 +81,11 @@ class SharedConnection(Connection):
             self._ring()
 
     def wake(self, call: Call) -> None:
+        self._woken.add(call)  # first, since its thread may be leaving already
         if alarm := self._sleepers.pop(call, None):
             alarm.release()
+        else:
+            self._woken.discard(call)
 
     def socket_changed(self) -> None:
         self._poller = None
@@ -131,7 +140,7 @@ class SharedConnection(Connection):
         alarm.acquire()
         self._sleepers[call] = alarm
         self._ring()
-        if call.outcome is None and self._driving.locked():
+        if call.outcome is None and (self._woken or self._driving.locked()):
             alarm.acquire(timeout=TICK)
 
     def _ring(self) -> None:

@@ -64,6 +64,8 @@ class Call:
 class Connection:
     """Any thread may `send` and `abandon`. The other methods are for one thread at a time."""
 
+    recv_ms = 1  # how long `recv` waits, during which no other thread's call can be sent
+
     def __init__(self, endpoint: str, access: Access) -> None:
         self.endpoint, self.access = endpoint, access
         self.transfer_id = new_client_id()
@@ -155,7 +157,7 @@ class Connection:
 
     def flush(self) -> Dealer:
         """Send what is waiting, and now and then look for breaks and timeouts."""
-        dealer = self._dealer = self._dealer or Dealer(self.endpoint, self.access)
+        dealer = self._dealer = self._dealer or Dealer(self.endpoint, self.access, self.recv_ms)
         if time.monotonic() >= self._next_tick:
             self._tick(dealer)
         while self._abandoned:

@@ -16,7 +16,6 @@ Socket: TypeAlias = "zmq.Socket[bytes]"
 
 # A daemon that dies while greeting us looks like one with other keys, so we try again.
 FAILED_HANDSHAKES = 3
-PROMPT_MS = 1  # how long `recv` waits
 
 _REJECTED = zmq.EVENT_HANDSHAKE_FAILED_AUTH
 _MISMATCH = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
@@ -35,8 +34,8 @@ def context(pid: int) -> "zmq.Context[Socket]":
 
 
 class Dealer:
-    def __init__(self, endpoint: str, access: Access) -> None:
-        self.endpoint, self.access = endpoint, access
+    def __init__(self, endpoint: str, access: Access, recv_ms: int) -> None:
+        self.endpoint, self.access, self._recv_ms = endpoint, access, recv_ms
         self.is_connected: bool | None = None  # False once a connection has broken
         self.is_broken = False  # what was sent on this socket may have been lost
         self.was_admitted = False  # as of the last `watch`; until then nothing can have arrived
@@ -45,7 +44,7 @@ class Dealer:
 
     def _open(self) -> None:
         self.socket = socket = context(os.getpid()).socket(zmq.DEALER)
-        socket.sndtimeo, socket.rcvtimeo = 0, PROMPT_MS
+        socket.sndtimeo, socket.rcvtimeo = 0, self._recv_ms
         # Under socket activation the connection is made at once, and the daemon greets when ready.
         socket.handshake_ivl = 0
         if self.endpoint.startswith("tcp:"):
