@@ -120,16 +120,16 @@ def fuzz(name, folder, runs=RUNS):
     atheris.Fuzz()
 
 
-def report(folder, options):
-    edges = []
+def report(folder, scaled):
+    edges, runs = [], scaled(RUNS)
     for name in TARGETS:
-        command = [sys.executable, "-m", __name__, name, str(folder)]
+        command = [sys.executable, "-m", __name__, name, str(folder), str(runs)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise RuntimeError(done.stderr[-4000:])
         edges.append(re.findall(r"cov: (\d+)", done.stderr)[-1])
     return (
-        f"Atheris ran {RUNS:,} inputs through the request decoder ({edges[0]} edges covered) and "
+        f"Atheris ran {runs:,} inputs through the request decoder ({edges[0]} edges covered) and "
         f"as many through the model-file reader ({edges[1]} edges), with matching checksums. What "
         "either accepted was then used. Nothing crashed, hung or raised an unexpected error."
     )

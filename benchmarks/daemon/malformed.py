@@ -3,8 +3,8 @@
 from tests.daemon.malformed import run
 
 
-def report(folder, options):
-    codes, unchanged = run(folder, 100_000)
+def report(folder, scaled):
+    codes, unchanged = run(folder, scaled(100_000))
     return (
         f"{codes.total():,} malformed or out-of-range requests each got an error, with "
         f"{len(codes)} different codes and never `internal`. The database and the model were "
