@@ -3,9 +3,11 @@
 import asyncio
 import errno
 import math
+import random
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import sdstream
@@ -14,11 +16,14 @@ from sdstream.protocol import operations as ops
 from sdstream.protocol.request import Form
 from sdstream_daemon.commands import handlers
 from sdstream_daemon.models import lifecycle
+from sdstream_daemon.models.model import Model
 from sdstream_daemon.settings import Settings
 from tests.daemon.measures import stream
 
 X, Y = stream(300)
 ROWS = {"X": [dict(enumerate(row)) for row in X.tolist()], "y": Y.tolist()}
+SHARES = {ops.Learn: 4, ops.PredictThenLearn: 4, ops.PredictWithIds: 6, ops.LabelMany: 6}
+SHARES |= {ops.Snapshot: 3, ops.Pause: 1, ops.Resume: 2, ops.Rollback: 2, ops.Erase: 1}
 
 
 @pytest.fixture
@@ -151,5 +156,66 @@ def test_a_removal_under_way_spares_the_files_that_a_backup_needs(run, monkeypat
             await removal
             assert needed.exists()
         assert not needed.exists()
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_model_equals_its_replay_after_requests_that_overlap_and_commits_that_fail(run, seed):
+    rng, ids, kept = random.Random(seed), [], []
+
+    def row():
+        return {"user": f"u{rng.randrange(6)}", "a": rng.random(), "t": 1.7e9 + 600 * len(ids)}
+
+    def request():
+        n = rng.choice([1, 5, 40])
+        rows, y = [row() for _ in range(n)], [rng.random() < 0.5 for _ in range(n)]
+        kind = rng.choices(list(SHARES), list(SHARES.values()))[0]
+        if kind is ops.PredictWithIds:
+            ids.extend(f"e{len(ids)}" for _ in range(n))
+        return kind, {
+            ops.Learn: {"x": rows[0], "y": y[0]},
+            ops.PredictThenLearn: {"X": rows, "y": y},
+            ops.PredictWithIds: {"X": rows, "ids": ids[-n:]},
+            ops.LabelMany: {"ids": rng.choices(ids[-80:] or ["e0"], k=n), "y": y},
+            ops.Resume: {"discard": y[0]},
+            ops.Rollback: {"snapshot": rng.choice(kept)},
+            ops.Erase: {"feature": "user", "values": [rows[0]["user"]]},
+        }.get(kind, {})
+
+    async def scenario(registry, send):
+        settings = {"size": "small", "entities": ["user"], "time": "t"}
+        await send(ops.Create, settings=settings, label_after=20_000, default_label=False)
+        kept.append((await send(ops.Snapshot))["snapshot"])
+        real = registry.store.run
+
+        def failing(job):
+            def fail(db):
+                job(db)
+                raise errors.StorageError("the disk failed")
+
+            is_write = getattr(job, "__name__", "") in ("job", "commit")
+            return real(fail if is_write and rng.random() < 0.05 else job)
+
+        for _ in range(10):
+            registry.store.run, sent = failing, []
+            for _ in range(8):
+                kind, fields = request()
+                sent.append(send(kind, **fields))
+                await asyncio.sleep(rng.choice([0, 0, 0.002]))
+            for result in await asyncio.gather(*sent, return_exceptions=True):
+                if isinstance(result, Exception):
+                    assert isinstance(result, errors.StorageError), repr(result)
+                elif "snapshot" in result:
+                    kept.append(result["snapshot"])
+            registry.store.run = real
+            async with registry.exclusive("default"):
+                model = registry.find("default")
+                twin = Model(model.record, sdstream.create("sd"))
+                await registry.replayer.rebuild(twin)
+                assert twin.estimator.rows_learned == model.estimator.rows_learned
+                rows = [row() for _ in range(20)]
+                ours, theirs = (m.estimator.predict_proba_many(rows) for m in (model, twin))
+                assert np.array_equal(ours, theirs)
 
     run(scenario)

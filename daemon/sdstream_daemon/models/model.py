@@ -143,7 +143,7 @@ class Model:
         """Run the prediction of one row: at once if it can be, otherwise as a task."""
         self._asked = time.monotonic()
         if self._answering.is_quick(1) and not self._access.locked():
-            return self._answering.measure(1, work, *args)
+            return self._answering.watch(work, *args)
         return asyncio.create_task(self._answer(1, work, *args))
 
     async def _answer(self, n_rows: int, work: Callable[..., T], *args: Any) -> T:

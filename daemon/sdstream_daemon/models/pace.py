@@ -57,6 +57,7 @@ class Pace:
 
     def __init__(self) -> None:
         self._rate = 0.0  # rows a second of processor time; 0 until it is measured
+        self._was_slow = False
 
     def is_quick(self, n_rows: int) -> bool:
         """Whether this many rows are known to be quick enough for the event loop."""
@@ -64,6 +65,13 @@ class Pace:
 
     def rows(self, seconds: float) -> int:
         return max(int(self._rate * seconds), 1) if self._rate else FIRST_SLICE_ROWS
+
+    def watch(self, work: Callable[..., T], *args: Any) -> T:
+        """Work on one row. Processor time costs a system call, so it is read after a slow row."""
+        began = time.perf_counter()
+        result = self.measure(1, work, *args) if self._was_slow else work(*args)
+        self._was_slow = time.perf_counter() - began > SLICE_SECONDS / 2
+        return result
 
     def measure(self, n_rows: int, work: Callable[..., T], *args: Any) -> T:
         began = time.thread_time()
