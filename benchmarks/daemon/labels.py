@@ -24,10 +24,10 @@ from tests.daemons import START_SECONDS, Daemon, Plain
 from tests.labels.schedules import NEVER, SAMPLES, SCHEDULES, in_order, mean_range, replay
 
 SETTINGS = {"seed": 1, "time": "time"}
-DAY_ROWS, DAYS, WARM_ROWS = 400, 100, 10_000
+DAYS, WARM_ROWS = 100, 10_000
 SAMPLE_DAYS, SAMPLE_WARM_ROWS = 75, {"letter": 4_000, "elec2": 10_000, "covtype": 10_000}
 RARE = 0.003
-N_SINGLY = 10  # of the schedules are also run with one label to a request, which takes long
+WAYS = "Warm", "Cold", "Warm, one at a time", "Cold, one at a time"
 
 _numbers = itertools.count()
 _in_order = {}  # most schedules give the same labels in the end
@@ -45,65 +45,69 @@ def thinned(X, y):
     return X[rows], y[rows]
 
 
-def served(daemon, X, y, schedule, n_warm, singly):
+def served(daemon, X, y, day_rows, schedule, n_warm, singly):
     """A replay through the daemon, and the risks and answers of the same labels in order."""
     with Client(daemon.endpoint, f"model-{next(_numbers)}", timeout=START_SECONDS) as client:
         client.create_model(settings=SETTINGS, **schedule.policy)
-        run = replay(client, X, y, DAY_ROWS, schedule, n_warm, singly)
+        run = replay(client, X, y, day_rows, schedule, n_warm, singly)
         client.drop_model()
     reported = np.zeros_like(run.reported) if schedule.policy else run.reported
     key = y.tobytes(), (reported < NEVER).tobytes(), n_warm
     if key not in _in_order:
         model = sdstream.create("sd", **SETTINGS)
-        _in_order[key] = in_order(model, X, y, DAY_ROWS, reported, n_warm)
+        _in_order[key] = in_order(model, X, y, day_rows, reported, n_warm)
     return run, *_in_order[key]
 
 
-def schedule_cell(daemon, X, y, schedule, n_warm, singly):
-    X, y = X[: n_warm + DAYS * DAY_ROWS], y[: n_warm + DAYS * DAY_ROWS]
-    run, best, _ = served(daemon, X, y, schedule, n_warm, singly)
+def schedule_cell(daemon, X, y, day_rows, schedule, n_warm, singly):
+    X, y = X[: n_warm + DAYS * day_rows], y[: n_warm + DAYS * day_rows]
+    run, best, _ = served(daemon, X, y, day_rows, schedule, n_warm, singly)
     if np.isnan(run.risk).all():
         return "no answer" if run.stalled[-1] else "NO ANSWER, AND NO REASON"
     rows = ~np.isnan(run.risk + best) & (np.arange(len(best)) >= len(best) // 2)
     auc, best_auc = (roc_auc_score(y[n_warm:][rows], risk[rows]) for risk in (run.risk, best))
-    _, highest = mean_range(run.risk, y.mean(), DAY_ROWS * (7 if y.mean() < 0.01 else 1))
+    _, highest = mean_range(run.risk, y.mean(), day_rows * (7 if y.mean() < 0.01 else 1))
     return f"{auc:.3f} ({auc - best_auc:+.3f}), {highest:.1f}×"
 
 
 def schedules(daemon, options):
-    usual, tables = load(options.data, "gmsc"), []
+    usual, day_rows = load(options.data, "gmsc"), options.day_rows
+    chosen = list(SCHEDULES.items())[: options.first]
+    ways = [(n_warm, singly) for singly in (False, True) for n_warm in (WARM_ROWS, 0)]
+    ways = ways if options.singly else ways[:2]
+    tables = [
+        f"A day is {day_rows} rows, and {len(chosen)} of the {len(SCHEDULES)} schedules were run."
+    ]
     for title, (X, y) in ("6.7% positive", usual), ("0.3% positive", thinned(*usual)):
-        ways = [(n_warm, singly) for singly in (False, True) for n_warm in (WARM_ROWS, 0)]
-        ways = ways[:2] if options.quick else ways
         rows = []
-        for number, (name, schedule) in enumerate(SCHEDULES.items()):
-            own = ways if number < N_SINGLY else ways[:2]
-            cells = [schedule_cell(daemon, X, y, schedule, *way) for way in own]
+        for number, (name, schedule) in enumerate(chosen):
+            own = ways if number < options.singly else ways[:2]
+            cells = [schedule_cell(daemon, X, y, day_rows, schedule, *way) for way in own]
             rows.append([name, *cells, *[""] * (len(ways) - len(own))])
             print(*rows[-1], sep=" | ", flush=True)
-        header = [title, "Warm", "Cold", "Warm, one at a time", "Cold, one at a time"]
-        tables.append(markdown_table(header[: 1 + len(ways)], rows))
+        tables.append(markdown_table([title, *WAYS[: len(ways)]], rows))
     return "\n\n".join(tables)
 
 
 def samples(daemon, options):
-    rows = []
+    rows, day_rows, n_ways = [], options.day_rows, 3 if options.singly else 2
     for name, n_warm in SAMPLE_WARM_ROWS.items():
         X, y = load(options.data, name)
         for title, schedule in SAMPLES.items():
             rows.append([f"{title} of {name}"])
-            for warm, singly in (n_warm, False), (0, False), (n_warm, True):
-                end = warm + SAMPLE_DAYS * DAY_ROWS
-                run, _, best = served(daemon, X[:end], y[:end], schedule, warm, singly)
+            for warm, singly in [(n_warm, False), (0, False), (n_warm, True)][:n_ways]:
+                end = warm + SAMPLE_DAYS * day_rows
+                run, _, best = served(daemon, X[:end], y[:end], day_rows, schedule, warm, singly)
                 right, best_right = (np.mean(a == y[warm:end]) for a in (run.answers, best))
                 rows[-1].append(f"{run.prompt_share:.0%}; {right:.3f} ({right - best_right:+.3f})")
             print(*rows[-1], sep=" | ", flush=True)
-    return markdown_table(["Labels", "Warm", "Cold", "Warm, one at a time"], rows)
+    return f"A day is {day_rows} rows.\n\n" + markdown_table(["Labels", *WAYS[:n_ways]], rows)
 
 
 def speed(daemon, options):
-    n_waiting, n_labels = (1_000_000, 100_000) if options.quick else (10_000_000, 1_000_000)
     X, y = stream(100_000)
+    n_waiting = max(options.waiting // len(X), 1) * len(X)
+    n_labels = n_waiting // 10
     rows, rng = [dict(enumerate(x)) for x in X[:20_000].tolist()], np.random.default_rng(0)
 
     def random_ids(n):
@@ -162,7 +166,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trials", nargs="+", choices=trials)
     parser.add_argument("--data", type=Path, help="a folder of streams")
-    parser.add_argument("--quick", action="store_true", help="batches only, and fewer rows")
+    parser.add_argument("--day-rows", type=int, default=400, help="events in a day")
+    parser.add_argument("--first", type=int, help="run only this many of the schedules")
+    parser.add_argument(
+        "--singly", type=int, default=10, help="schedules also run with one label to a request"
+    )
+    parser.add_argument("--waiting", type=int, default=10_000_000, help="events stored for speed")
     options = parser.parse_args()
     if not options.data and options.trials != ["speed"]:
         parser.error("these trials need --data")

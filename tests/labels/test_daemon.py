@@ -323,3 +323,20 @@ def test_labels_on_a_schedule_teach_like_labels_in_order(client, name):
     late = slice(-4000, None)
     assert roc_auc_score(y[late], served.risk[late]) > roc_auc_score(y[late], best[late]) - 0.015
     assert served.risk[late].mean() == pytest.approx(y.mean(), rel=0.3)
+
+
+def test_an_imported_model_takes_back_only_what_it_has_learned(client):
+    other = sdstream.create("sd", seed=3)
+    other.learn_many(*stream(100, seed=9))
+    client.predict_many(X, ids=range(600))
+    client.label_many(range(600), Y)
+    before = client.snapshot()
+    client.import_model(sdstream.dumps(other), replace=True)
+    for y in 1 - Y[0], Y[0]:  # the first is a new row to it, and the second a correction
+        client.label(0, y)
+        client.release()
+        assert (learned(client), client.stats()["rows_held"]) == (101, 0)
+    client.rollback(before)
+    client.label(0, 1 - Y[0])
+    client.release()
+    assert (learned(client), client.stats()["rows_held"]) == (600, 0)

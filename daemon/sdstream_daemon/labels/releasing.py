@@ -25,11 +25,9 @@ def log_rows(ledger: Ledger, keys: Sequence[int], in_turn: Collection[int] = ())
     codes, weights, replaced = [], [], []
     for key, (outcome, _, _) in labelled.items():
         label = outcome.labels(undone)[-1]
-        # A row of weight 0 teaches nothing, so there is nothing of it to take back.
-        learned = [taught.code for taught in outcome.learned(undone) if taught.weight]
         codes.append(label.code)
         weights.append(label.weight)
-        replaced.append(learned[-1] if learned else -1)
+        replaced.append(outcome.to_take_back(undone))
         outcome.taught.append(Taught(position, label.code, label.weight, key in in_turn))
     examples = Examples(
         events.read_rows(rows),

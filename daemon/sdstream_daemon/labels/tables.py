@@ -87,6 +87,13 @@ class Outcome(msgspec.Struct, array_like=True):
     def learned(self, undone: Sequence[Span]) -> list[Taught]:
         return [taught for taught in self.taught if _counts(taught.position, undone)]
 
+    def to_take_back(self, undone: Sequence[Span]) -> int:
+        """The class with which the present model has learned the row, or -1."""
+        imported = max((after for after, last in undone if after == last), default=-1)
+        # A row of weight 0 teaches nothing, so there is nothing of it to take back.
+        codes = [t.code for t in self.learned(undone) if t.weight and t.position > imported]
+        return codes[-1] if codes else -1
+
     def summary(self, undone: Sequence[Span]) -> tuple[int | None, int]:
         """The class of its label, and its state."""
         labels = self.labels(undone) if undone else self.given

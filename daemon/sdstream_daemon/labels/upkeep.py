@@ -131,6 +131,15 @@ def rewind(tx: Transaction, undone: list[Span]) -> None:
                 ledger.figures[name] = 0
 
 
+def note_import(tx: Transaction, position: int) -> None:
+    """Note that the model has been replaced by one that did not learn the log up to `position`.
+
+    The mark is an empty span among those undone, since snapshots keep these and a rollback restores
+    them. It takes no label back.
+    """
+    tx.record.undone = [*tx.record.undone, (position, position)]
+
+
 def held_labels(db: Db, record: Record) -> list[Label]:
     """The labels that have yet to be learned. After a rollback, its work finds and claims them."""
     state = State.of(record)
