@@ -261,3 +261,11 @@ def test_a_long_wait_costs_each_label_little():
     for n in range(28_000, 29_400, 14):
         desk.label(n, 1)
     assert sum("around" in statement and "LIMIT 512" in statement for statement in statements) < 20
+
+
+def test_release_does_not_take_rows_that_expired_for_labelled_ones():
+    desk = Desk(label_after=DAY / 2)
+    for day in range(110):
+        day_of(desk, day, negatives=False, n_rows=56)
+    desk.release()
+    assert len(learned(desk)) <= 2

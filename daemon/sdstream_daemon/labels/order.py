@@ -17,6 +17,7 @@ from sdstream_daemon.labels.fairness import UNFAIR, Walk
 from sdstream_daemon.labels.ledger import Labelled, Ledger, Place
 from sdstream_daemon.labels.stretches import Delays, Stretch
 from sdstream_daemon.labels.tables import HELD, Given
+from sdstream_daemon.storage.store import scalar
 
 # Predictions with ids wait for a transaction, so one learns this many rows, or judges this many.
 STEP, LOOK = 200, 512
@@ -77,11 +78,19 @@ def release(ledger: Ledger) -> int:
     reached = int(ledger.figures["reached"].max(initial=0))
     n_missing = ledger.n_waiting - (state.last - reached) * (len(ledger.record.classes) > 1)
     is_whole = n_missing <= (1 - NEARLY_ALL) * (reached - state.cursor)
-    if is_whole and (early := _oldest(ledger, _held(ledger, state.last, state.cursor))):
+    early = _oldest(ledger, _held(ledger, state.last, state.cursor)) if is_whole else []
+    if early and _n_lapsed(ledger, early) <= (1 - NEARLY_ALL) * (early[-1] - early[0]):
         return releasing.log_rows(ledger, early)
     if not ledger.figures["served"].any() and not ledger.state.n_learned:
         return 0  # nothing says what a fair mix of the classes would be
     return _mix(ledger, [], _held(ledger, state.last)) or _overdraw(ledger, REPAYMENT_ON_REQUEST)
+
+
+def _n_lapsed(ledger: Ledger, keys: list[int]) -> int:
+    """The events among these that expired without a label, and so no longer count as waiting."""
+    first, last = keys[0], min(keys[-1], ledger.state.settled)
+    query = "SELECT count(code) FROM labels WHERE key BETWEEN ? AND ?"
+    return max(last - first + 1 - int(scalar(ledger.db, query, first, last)), 0)
 
 
 def _step(ledger: Ledger) -> int:
