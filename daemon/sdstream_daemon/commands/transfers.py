@@ -15,6 +15,7 @@ from sdstream.protocol.limits import MAX_MODEL_FILE_BYTES
 from sdstream.protocol.policy import Policy
 from sdstream.protocol.request import Request
 from sdstream_daemon.commands import admin, handles
+from sdstream_daemon.labels import upkeep
 from sdstream_daemon.models import saving
 from sdstream_daemon.models.model import Model
 from sdstream_daemon.models.pace import in_thread
@@ -22,6 +23,7 @@ from sdstream_daemon.models.registry import Registry
 from sdstream_daemon.storage import log, receipts, store
 from sdstream_daemon.storage.records import Record
 from sdstream_daemon.storage.store import Db
+from sdstream_daemon.storage.transaction import Transaction
 
 PIECE_BYTES = 256 << 10  # a fifth of a second at 10 Mbit/s
 INLINE_BYTES = 32 << 10  # so little of a log goes in the reply to `follow` itself
@@ -57,14 +59,12 @@ async def import_model(registry: Registry, request: ops.Import) -> None:
         if not model or model.is_draft:
             model = registry.draft(request.model, Policy().changed(request.policy))
         incoming, position = Model(model.record, estimator), await saving.present(registry, model)
-        await saving.install(
-            registry,
-            request,
-            model,
-            incoming,
-            position,
-            lambda tx: receipts.forget(tx.db, model.id),
-        )
+
+        def change(tx: Transaction) -> None:
+            receipts.forget(tx.db, model.id)
+            upkeep.note_import(tx, position)
+
+        await saving.install(registry, request, model, incoming, position, change)
     await admin.catch_up(registry, model)
 
 
