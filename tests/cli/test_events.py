@@ -74,6 +74,20 @@ def test_label_counts_corrections_and_can_be_undone(run, client):
     assert client.lookup("b")["labels"][-1]["label"] == "ok"
 
 
+def test_an_id_with_two_rows_is_refused_before_any_row_is_kept(run, client):
+    many = "id,x\n" + "".join(f"e{i},-1\n" for i in range(20_000))
+    result = run("predict - --id id --remember", code=2, input=many + "e0,-1.0\ne1,-2\n")
+    assert "line 20003: the id 'e1' has another row at line 3" in result.stderr
+    assert not result.stdout
+    assert "'e0'" in run("lookup e0", code=1).stderr
+    run("predict - --id id --remember", input="id,x\na,1\na,1.0\n")
+
+
+def test_a_long_integer_in_a_pipe_keeps_its_digits(run, client):
+    run("predict - --follow --id id --remember", input=json.dumps({"id": "a", "card": 2**60 + 1}))
+    assert str(2**60 + 1) in run("lookup a").stdout
+
+
 def test_configure_changes_only_what_it_is_given(run, client):
     def policy():
         stats = client.for_model("m").stats()

@@ -149,6 +149,9 @@ SAME = {
     "a header row above the names": "X1,X2,X3,X4,X5\n" + CLEAN,
     "a row of groups above the names": "order,,place,place,outcome\n" + CLEAN,
     "a row of units below the names": f"{HEADER}\ndate,euros,name,code,verdict\n{BODY}",
+    "two files joined": CLEAN.replace("no\n", f"no\n\ufeff{HEADER}\n"),
+    "two files of spaces joined": SPACED.replace("no\n", "no\nday amount city zip y\n"),
+    "a workbook that repeats its header": workbook(orders=[*CELLS[:3], CELLS[0], CELLS[3]]),
     "quoted tabs": CLEAN.replace(",", "\t").replace("Oslo", '"Oslo"'),
     "spaces": SPACED,
     "a JSON array": json.dumps(RECORDS, indent=1),
@@ -487,9 +490,31 @@ def test_the_rarer_types_of_parquet_are_read(read):
     assert read(buffer.getvalue()) == [({"a": -2}, 0), ({"a": 300}, 1)]
 
 
+@pytest.mark.parametrize("usual", [7, 0.5])
+def test_long_integers_in_json_are_ids_as_in_csv(read, usual):
+    cards = [2**60, 2**60 + 1, usual]
+    for before in ([], [usual] * 5_000):  # later blocks go to another parser
+        rows = [{"card": card, "y": i % 2} for i, card in enumerate(before + cards)]
+        for content in (json.dumps(rows), "\n".join(map(json.dumps, rows))):
+            assert [x["card"] for x, _ in read(content)[-3:]] == [*map(str, cards[:2]), usual]
+
+
+def test_the_lower_header_row_may_name_the_target_like_a_class(read):
+    rows = read("order,order,outcome\na,b,fraud\n1,2,fraud\n3,4,ok\n5,6,fraud\n", target="fraud")
+    assert rows[0] == ({"a": 1, "b": 2}, "fraud")
+
+
+def test_a_row_is_kept_if_it_equals_names_that_are_figures(read):
+    assert len(read("0,1\n5,0\n0,1\n6,0\n", target="1")) == 3
+
+
 def test_long_ids_of_entities_are_not_rounded_together(read):
     content = parquet(card=[2**60, 2**60 + 1], y=[0, 1])
-    for options in ({"entities": ("CARD",)}, {"model_entities": ("card",)}):
+    for options in (
+        {"entities": ("CARD",)},
+        {"categorical": ("card",)},
+        {"model_codes": ("card",)},
+    ):
         assert [x["card"] for x, _ in read(content, **options)] == [str(2**60), str(2**60 + 1)]
 
 

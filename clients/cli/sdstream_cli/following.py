@@ -10,6 +10,7 @@ import click
 
 from sdstream.errors import InputError
 from sdstream.inputs.batches import Batch, read_batch
+from sdstream.inputs.codes import with_long_ids_as_text
 from sdstream.inputs.rows import Label, Row, read_label, read_row, read_text, read_weight
 from sdstream.protocol.errors import IdConflictError
 from sdstream_cli.failures import Failure, explained, interrupt_deferred, listed, note
@@ -139,9 +140,8 @@ class _LineReader:
         if options.target and y is None:
             raise InputError(f"it has no label in {options.target!r}")
         w = parts.get("w") if options.weight else 1.0
-        return Line(
-            number, read_row(x), row_id, y, read_weight(read_text(w) if type(w) is str else w)
-        )
+        row = read_row(with_long_ids_as_text(x, x.keys()))
+        return Line(number, row, row_id, y, read_weight(read_text(w) if type(w) is str else w))
 
     def _sort(
         self, event: dict[str, Any], stem: str, x: dict[str, Any], parts: dict[str, Any]

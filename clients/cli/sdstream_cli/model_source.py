@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from sdstream_cli.failures import Failure, listed, note
-from sdstream_cli.files.options import FileOptions
+from sdstream_cli.files.options import FileOptions, code_columns
 
 if TYPE_CHECKING:
     from sdstream.inputs.rows import Label
@@ -112,9 +112,7 @@ class ModelSource:
         from sdstream_cli.files.datafile import open_file
 
         own = self.facts["settings"]
-        options = replace(
-            options, model_entities=tuple(own.get("entities") or ()), model_time=own.get("time")
-        )
+        options = replace(options, model_codes=code_columns(own), model_time=own.get("time"))
         ready = None if self.is_served else self.model.warm_up
         with open_file(path, options, self.features, self.facts["classes"], ready) as data:
             if self.facts["rows_learned"] and data.rows:

@@ -78,6 +78,8 @@ def command(
         with source.open_file(file, options) as data:
             if not new_columns:
                 _leave_out_new_columns(source, data, remember)
+            if remember:
+                data.refuse_reused_ids()
             source.declare(data.settings())
             id_name = options.id and data.column(options.id)
             with (

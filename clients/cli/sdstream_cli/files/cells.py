@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sdstream.inputs.nesting import is_nested
-from sdstream.inputs.rows import MISSING_TEXTS, Label, read_label, read_text, seconds
+from sdstream.inputs.rows import LONG_ID, MISSING_TEXTS, Label, read_label, read_text, seconds
 from sdstream.inputs.tables import Batch, Coded, Floats, Table, from_columns, read_table
 from sdstream_cli.files.spelling import Spelling
 
@@ -27,7 +27,6 @@ PLAIN_NUMBER = r"^-?(0|[1-9]\d{0,14})(\.\d{1,30})?([eE][+-]?\d\d?)?$"
 PLAIN_DATE = r"^(19|2[01])\d\d-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?Z?)?$"
 NUMBER_BYTES = b"0123456789.eE+-"
 USUAL_GAPS = ["", "NA", "?"]
-EXACT_INTEGERS = 2**53  # larger ones are identifiers, which a float would round together
 # What a spreadsheet would run. In a CSV file, an apostrophe before it keeps it text.
 FORMULA = r"[=@\t\r]|[+-].*[^\d.]"
 BOOLEANS = {"true": True, "false": False}
@@ -99,7 +98,7 @@ def plain_numbers(texts: pa.Array, raw: bytes) -> pa.Array | None:
     except pa.ArrowInvalid:
         return None
     values = numbers.fill_null(0.0).to_numpy()
-    if not raw or not np.abs(values).max() < EXACT_INTEGERS:
+    if not raw or not np.abs(values).max() < LONG_ID:
         return None
     digit = starts[:-1] + np.isin(data.take(starts[:-1], mode="clip"), list(b"+-"))
     first, second = (data.take(digit + step, mode="clip") for step in (0, 1))
@@ -168,13 +167,13 @@ def read_ids(column: pa.Array) -> pa.Array:
 
 
 def with_exact_ids(column: pa.Array) -> pa.Array:
-    """A column of entities, as text if a float would round some of them together."""
-    if (
-        column.type in (pa.int64(), pa.uint64())
-        and (abs(_typed_numbers(column)[0]) >= EXACT_INTEGERS).any()
-    ):
-        return column.cast(pa.string())
-    return column
+    """A column of integers, as text if a float would round some of them together."""
+    is_wide = column.type in (pa.int64(), pa.uint64())
+    return column.cast(pa.string()) if is_wide and has_long_numbers(column) else column
+
+
+def has_long_numbers(column: pa.Array) -> bool:
+    return bool((abs(_typed_numbers(column)[0]) >= LONG_ID).any())
 
 
 def text_id(value: Any) -> str:

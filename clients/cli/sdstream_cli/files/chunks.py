@@ -1,5 +1,6 @@
 """From a checked file's Arrow tables to the rows that a model takes."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from sdstream.inputs.examples import Examples
 from sdstream.inputs.rows import Label
-from sdstream.inputs.tables import Batch, Coded, Floats
+from sdstream.inputs.tables import Batch, Coded, Floats, Table
 from sdstream_cli.files.cells import read_columns, read_ids, read_numbers, with_exact_ids
 from sdstream_cli.files.options import FileOptions
 from sdstream_cli.files.spelling import Spelling
@@ -43,7 +44,7 @@ class Reading:
 
     options: FileOptions  # with columns spelled as in the file
     features: dict[str, str]  # the model's name for each column that is one
-    entities: frozenset[str]  # by the model's names
+    codes: frozenset[str]  # entities and categorical columns, by the model's names
     spellings: dict[str, Spelling]
     target: Target
 
@@ -51,7 +52,7 @@ class Reading:
         options = self.options
         names = {name: self.features[name] for name in table.column_names if name in self.features}
         columns = {known: column_of(table, name) for name, known in names.items()}
-        for name in columns.keys() & self.entities:
+        for name in columns.keys() & self.codes:
             columns[name] = with_exact_ids(columns[name])
         spellings = {known: self.spellings.get(name, Spelling()) for name, known in names.items()}
         weights, times, against = (
@@ -74,6 +75,33 @@ class Reading:
 
     def numbers(self, table: pa.Table, name: str) -> tuple[Floats, bool]:
         return read_numbers(column_of(table, name), self.spellings.get(name, Spelling()))
+
+
+def first_reuse(
+    tables: Callable[[], Iterable[pa.Table]], reading: Reading
+) -> tuple[str, int, int] | None:
+    """An id that names two different rows, with their positions. Most ids cost only a hash."""
+
+    def hashes(table: pa.Table) -> NDArray[np.int64]:
+        ids = read_ids(column_of(table, reading.options.id)).to_pylist()
+        return np.fromiter(map(hash, ids), np.int64, len(ids))
+
+    every = np.sort(np.concatenate([np.empty(0, np.int64), *map(hashes, tables())]))
+    repeated = np.unique(every[1:][every[1:] == every[:-1]])
+    seen: dict[str, tuple[int, int]] = {}
+    for table in tables() if len(repeated) else ():
+        own = hashes(table)
+        is_repeated = repeated.take(repeated.searchsorted(own), mode="clip") == own
+        if not is_repeated.any():
+            continue
+        chunk = reading.chunk(table.filter(is_repeated))
+        for i, (name, position) in enumerate(zip(chunk.ids, chunk.positions.tolist(), strict=True)):
+            row = chunk.table.row(i) if isinstance(chunk.table, Table) else chunk.table[i]
+            content = hash(frozenset(map(repr, row.items())))  # as numbers, -1 and -2 hash alike
+            first, first_content = seen.setdefault(name, (position, content))
+            if content != first_content:
+                return name, first, position
+    return None
 
 
 def column_of(table: pa.Table, name: str | None) -> pa.Array:

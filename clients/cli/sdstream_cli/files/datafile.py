@@ -24,10 +24,10 @@ from sdstream.inputs.rows import MAX_TEXT, Label, check_width, read_name, read_r
 from sdstream.inputs.tables import Floats
 from sdstream_cli.failures import listed, note
 from sdstream_cli.files.cells import NESTED, plain_numbers, python_values, read_ids, text_bytes
-from sdstream_cli.files.chunks import POSITION, Chunk, Reading, column_of
+from sdstream_cli.files.chunks import POSITION, Chunk, Reading, column_of, first_reuse
 from sdstream_cli.files.formats import open_format
 from sdstream_cli.files.formats.base import fold, is_within
-from sdstream_cli.files.options import FileOptions
+from sdstream_cli.files.options import FileOptions, code_columns
 from sdstream_cli.files.ordering import regrouped, reordered, spool, spooled
 from sdstream_cli.files.remarks import Remarks
 from sdstream_cli.files.spelling import SpellingSurvey
@@ -146,9 +146,9 @@ class DataFile:
         roles = ("target", "id", "weight", "time", "order_by", "against")
         named = {role: name for role in roles if (name := getattr(self._options, role))}
         spelled: dict[str, Any] = {role: self.column(name) for role, name in named.items()}
-        entities = frozenset((*self._options.model_entities, *self.settings().get("entities", ())))
+        codes = frozenset((*self._options.model_codes, *code_columns(self.settings())))
         options = replace(self._options, **spelled)
-        return Reading(options, self.features, entities, self._spellings, self.target)
+        return Reading(options, self.features, codes, self._spellings, self.target)
 
     def chunks(self, skip: int = 0) -> Iterator[Chunk]:
         """The rows after the first `skip`. Each chunk is read while the last one is being used."""
@@ -176,6 +176,13 @@ class DataFile:
                 if self.unlabelled and not self._options.keep_unlabelled:
                     table = table.filter(reading.labels(table).codes >= 0)
                 yield table
+
+    def refuse_reused_ids(self) -> None:
+        """The daemon would refuse an id with a second row only after keeping the rows before it."""
+        with self._blamed():
+            if reuse := first_reuse(self.tables, self.reading()):
+                name, (first, second) = reuse[0], map(self._format.place, reuse[1:])
+                raise InputError(f"{second}: the id {name!r} has another row at {first}")
 
     def _is_ignored(self, name: str) -> bool:
         return any(self._covers(ignored, name) for ignored in self._options.ignore)

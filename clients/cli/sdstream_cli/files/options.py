@@ -35,7 +35,7 @@ class FileOptions:
     header_row: int | None = None
     sheet: str | None = None
     against: str | None = None  # a column of another system's probabilities
-    model_entities: tuple[str, ...] = ()  # these two are settings of a model that exists
+    model_codes: tuple[str, ...] = ()  # these two are settings of a model that exists
     model_time: str | None = None
     keep_unlabelled: bool = False
     features: bool = True  # whether the other columns are read
@@ -134,3 +134,8 @@ def file_options(*names: str) -> Callable[[Command], Command]:
         return decorated
 
     return decorate
+
+
+def code_columns(settings: dict[str, Any]) -> tuple[str, ...]:
+    """The columns whose numbers a model with these settings takes as categories."""
+    return (*(settings.get("entities") or ()), *(settings.get("categorical") or ()))

@@ -13,6 +13,8 @@ from sdstream_cli.files.options import FileOptions
 HEAD_ROWS = 50
 FOOT_ROWS = 20
 EXTRA_HEADER_ROWS = 2
+PADDING = " \t\ufeff"  # a joined file brings its own byte-order mark
+REPEATED_HEADER = "rows that repeat the header are left out"
 FIGURE = re.compile(r"[-+(]?[$€£¥₹]? ?-?[.,]?\d[\d.,:/' \xa0\u202fTZeE+-]*(\s?\D{1,7})?")
 TOTAL = re.compile(
     r"(grand |sub-?|overall )?(totals?|totale|totaal|sum|summe|somme|gesamt\w*"
@@ -79,7 +81,7 @@ def _likeliest(records: list[Record], width: int, known: set[str], sample: "_Sam
     if any(sizes):
         end = sizes.index(max(sizes)) + 1
         for record in records[end : end + EXTRA_HEADER_ROWS]:
-            if len(record.cells) != width or not sample.is_unlike_data(record):
+            if len(record.cells) != width or not sample.may_be_names(record):
                 break
             end += 1
         records = records[:end]
@@ -112,6 +114,12 @@ class _Sample:
             cell in values or is_figure(cell) for cell, values, _ in columns
         )
 
+    def may_be_names(self, record: Record) -> bool:
+        """Words above all the figures show it, even if the target is named like a class."""
+        above = [cell for cell, _, has_figures in self._columns(record) if has_figures]
+        is_words = not any(map(is_figure, record.cells)) and not any(map(_is_missing, above))
+        return (bool(above) and is_words) or self.is_unlike_data(record)
+
     def is_second_header(self, record: Record) -> bool:
         """Such as units above figures, or a survey's questions above its few answers."""
         columns = self._columns(record)
@@ -131,6 +139,14 @@ class _Sample:
             elif fold(cell) in known or (has_figures and not _is_missing(cell)):
                 return False
         return 2 * alike >= len(record.cells)
+
+
+def repeats_header(cells: Sequence[str], names: Sequence[str]) -> bool:
+    """As where files were joined end to end. Names that are figures could be a row's values."""
+    is_same = len(cells) == len(names) > 1 and all(
+        cell.strip(PADDING) == name for cell, name in zip(cells, names, strict=True)
+    )
+    return is_same and not all(map(is_figure, filter(None, names)))
 
 
 def is_footer(cells: Sequence[str], above: Callable[[int], Sequence[str]]) -> bool:

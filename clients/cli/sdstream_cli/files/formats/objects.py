@@ -1,4 +1,7 @@
-"""JSON objects, one to a line or in one array. A key may change its type at any row."""
+"""JSON objects, one to a line or in one array. A key may change its type at any row.
+
+An integer too long for a float is an id, as in any other text file, so it is kept as text.
+"""
 
 import io
 import json
@@ -12,7 +15,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from sdstream.errors import InputError
-from sdstream_cli.files.cells import as_column
+from sdstream_cli.files.cells import as_column, has_long_numbers, with_exact_ids
 from sdstream_cli.files.formats.base import (
     LINE_BYTES,
     Format,
@@ -70,7 +73,7 @@ class JsonLines(Format):
                 if schema and (table := _parse_like(schema, block)):
                     names = filter(wanted, filter(None, table.column_names))
                     columns = {name: plain_column(table[name].combine_chunks()) for name in names}
-                    yield table_of(columns, len(table))
+                    yield _with_exact_ids(columns, len(table))
                     first += len(table)
                 else:
                     texts = list(checked_lines(io.StringIO(block, newline=""), first))
@@ -133,8 +136,11 @@ def _parse_like(schema: pa.Schema, block: str) -> pa.Table | None:
         )
         if "\\u" in block:  # which may stand for half a character
             table.validate(full=True)
-        if len(table) == n_lines:  # Arrow also takes an object of several lines
-            return flattened(table)
+        table = flattened(table)
+        floats = (column for column in table.columns if column.type == pa.float64())
+        # Arrow also takes an object of several lines, and rounds an integer among floats.
+        if len(table) == n_lines and not any(map(has_long_numbers, floats)):
+            return table
     return None
 
 
@@ -154,7 +160,11 @@ def _table(rows: list[Object], keys: Iterable[str], wanted: Wanted) -> pa.Table:
     columns: dict[str, pa.Array] = {}
     for key in keys:
         _add(columns, key, list(map(dict.get, rows, repeat(key))), wanted)
-    return table_of(columns, len(rows))
+    return _with_exact_ids(columns, len(rows))
+
+
+def _with_exact_ids(columns: dict[str, pa.Array], n_rows: int) -> pa.Table:
+    return table_of({name: with_exact_ids(column) for name, column in columns.items()}, n_rows)
 
 
 def _add(columns: dict[str, pa.Array], name: str, cells: Sequence[Any], wanted: Wanted) -> None:

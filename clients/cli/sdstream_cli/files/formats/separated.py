@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -18,11 +18,14 @@ from sdstream_cli.files.formats.base import LINE_BYTES, Format, Wanted, chunk_ro
 from sdstream_cli.files.formats.heading import (
     FOOT_ROWS,
     HEAD_ROWS,
+    PADDING,
+    REPEATED_HEADER,
     Record,
     find_header,
     is_footer,
     is_note,
     left_out,
+    repeats_header,
 )
 from sdstream_cli.files.options import FileOptions
 from sdstream_cli.files.storage import Storage
@@ -53,7 +56,8 @@ class Separated(Format):
         kept = {str(i): name for i, name in enumerate(self._names) if name and wanted(name)}
         if next(self._records(), None):
             tables = self._parse_slowly() if self._is_padded else self._parse()
-            for table in self._without_footer(map(_without_blank_rows, tables)):
+            tables = map(self._without_headers, map(_without_blank_rows, tables))
+            for table in self._without_footer(tables):
                 yield table.select(list(kept)).rename_columns(kept)
 
     def place(self, row: int) -> str:
@@ -101,6 +105,14 @@ class Separated(Format):
         while rows := [r.cells for r in islice(records, chunk_rows(len(self._names)))]:
             yield pa.table({str(i): column for i, column in enumerate(zip(*rows, strict=True))})
 
+    def _without_headers(self, table: pa.Table) -> pa.Table:
+        if not repeats_header(self._names, self._names):
+            return table
+        rest = _without_rows(table, self._names, lambda texts: pc.utf8_trim(texts, PADDING))
+        if len(rest) < len(table):
+            self._notes.append(REPEATED_HEADER)
+        return rest
+
     def _without_footer(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         held = None
         for table in tables:
@@ -134,7 +146,9 @@ class Separated(Format):
         for record in self._all_records(strict):
             if record.line <= self._header_end or not "".join(record.cells).strip():
                 continue
-            if len(record.cells) == len(self._names):
+            if repeats_header(record.cells, self._names):
+                self._notes.append(REPEATED_HEADER)
+            elif len(record.cells) == len(self._names):
                 if footer and not is_footer(record.cells, lambda j: ()):
                     raise self._ragged(footer[0])
                 yield record
@@ -221,10 +235,15 @@ def _unquoted(texts: pa.Array) -> pa.Array:
 
 
 def _without_blank_rows(table: pa.Table) -> pa.Table:
-    blank = None
-    for column in table.columns:
-        empty = pc.invert(pc.cast(pc.binary_length(pc.utf8_trim_whitespace(column)), pa.bool_()))
-        blank = empty if blank is None else pc.and_(blank, empty)
-        if not pc.any(blank).as_py():
+    return _without_rows(table, [""] * table.num_columns, pc.utf8_trim_whitespace)
+
+
+def _without_rows(table: pa.Table, cells: list[str], trim: Callable[[Any], Any]) -> pa.Table:
+    """The table without the rows that have these cells, once trimmed."""
+    same = None
+    for column, cell in zip(table.columns, cells, strict=True):
+        equal = pc.equal(trim(column), cell)
+        same = equal if same is None else pc.and_(same, equal)
+        if not pc.any(same).as_py():
             return table
-    return table.filter(pc.invert(blank))
+    return table.filter(pc.invert(same))

@@ -12,10 +12,12 @@ from sdstream_cli.files.formats.base import Format, Wanted, fold, tables_of_rows
 from sdstream_cli.files.formats.heading import (
     FOOT_ROWS,
     HEAD_ROWS,
+    REPEATED_HEADER,
     Record,
     find_header,
     is_footer,
     left_out,
+    repeats_header,
 )
 from sdstream_cli.files.options import FileOptions
 from sdstream_cli.files.storage import Storage
@@ -31,7 +33,10 @@ class Workbook(Format):
         head = rows[: HEAD_ROWS + (options.header_row or 0)]
         records = [Record(n, n, _texts(row)) for n, row in enumerate(head, 1)]
         self._names, end, header_notes = find_header(records, len(used), options, known)
-        self._numbers = [n for n, row in enumerate(rows[end:], end + 1) if not _is_blank(row)]
+        filled = [n for n, row in enumerate(rows[end:], end + 1) if not _is_blank(row)]
+        self._numbers = [n for n in filled if not self._is_header(rows[n - 1])]
+        if len(self._numbers) < len(filled):
+            notes.append(REPEATED_HEADER)
         self._rows = [rows[n - 1] for n in self._numbers]
 
         def above(j: int) -> list[str]:
@@ -46,6 +51,9 @@ class Workbook(Format):
     def tables(self, wanted: Wanted) -> Iterator[pa.Table]:
         rows = ([None if cell == "" else cell for cell in row] for row in self._rows)
         return tables_of_rows(rows, self._names, wanted)
+
+    def _is_header(self, row: list[Any]) -> bool:
+        return all(type(cell) is str for cell in row) and repeats_header(row, self._names)
 
     def place(self, row: int) -> str:
         return f"row {self._numbers[row]}"
