@@ -16,7 +16,7 @@ from benchmarks.serving import load, seconds
 from sdstream_client import AsyncClient, Client
 from tests.daemons import Daemon
 
-CALLS = 3_000
+CALLS = 2_000
 THREADS = 8, 64
 
 
