@@ -16,7 +16,7 @@ from sdstream.scoring.windows import RECENT_ROWS
 Shares = dict[Label, float]
 
 LEAST_ODDS_RATIO = 1.75
-LASTING_ODDS = 1.75  # times that again, for a jump that only its length sets apart from bursts
+LASTING_ODDS = 1.5  # times that again, for a jump that only its length sets apart from bursts
 ABOVE_LABELS = 1.25  # a young model that comes to flag a class as often as it occurs is not broken
 LEAP = 0.25  # a rise in share that the learning of a grown model does not explain
 SAME_AGE, GROWN_ROWS = 0.9, 5_000
