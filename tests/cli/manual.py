@@ -17,6 +17,7 @@ PAGES = [
     for name in ("tutorial.md", "commands.md", "backtests.md")
 ]
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.M | re.S)
+ROLLBACK = re.compile(r"models rollback \S+ \d+")
 
 
 def rerun(folder):
@@ -35,8 +36,11 @@ def rerun(folder):
             if block[1] == "python":
                 run(sys.executable, "-c", block[2])
                 return block[0]
-            lines = re.findall(r"^\$ (.*)", block[2], re.M)
-            text = "".join(f"$ {line}\n{run('sh', '-c', sdstream + line)}" for line in lines)
+            text = ""
+            for line in re.findall(r"^\$ (.*)", block[2], re.M):
+                if printed := ROLLBACK.findall(text):  # a reader too takes the number just printed
+                    line = ROLLBACK.sub(printed[-1], line)
+                text += f"$ {line}\n{run('sh', '-c', sdstream + line)}"
             return f"```console\n{text}```"
 
         return {page: BLOCK.sub(redo, page.read_text()) for page in PAGES}
