@@ -78,6 +78,9 @@ class History:
         """Refuse what the other methods would: a row without a time, or with a rounded id."""
         self._reader.check(batch)
 
+    def check_events(self, batch: Batch) -> None:
+        self._reader.check_events(batch)
+
     def is_event(self, row: Row) -> bool:
         return self._reader.is_event(row)
 
@@ -90,6 +93,7 @@ class History:
 
     def read(self, batch: Batch) -> Batch:
         """Each row with the features that it would get if it came next. Events stay as they are."""
+        self.check_events(batch)
         if (are_events := self._reader.are_events(batch)).all():
             return batch
         with self._lock:
@@ -157,10 +161,13 @@ class History:
                 if action == OBSERVE and self._reader.new_numbers([row]):
                     self._reader.row_cells(row)  # an error must come before any change
                     self._meet([row])
-            elif label is not None:
-                action = HEAR
+                elif action == OBSERVE and self._reader.unmet:
+                    self._reader.watch([row])
             else:
-                return row
+                self.check_events([row])
+                if label is None:
+                    return row
+                action = HEAR
             cells = np.array([self._reader.row_cells(row)])
             if label is not None and label not in self._classes:
                 self._add_classes([label])
@@ -212,6 +219,8 @@ class History:
         with self._lock, signals_held():
             self._ledger, self._reader.numbers, self._frozen = ledger, numbers, None
             self._classes = {label: number for number, label in enumerate(classes)}
+            heard = zip(self._entities, ledger.totals, strict=True)
+            self._reader.unmet = tuple(name for name, totals in heard if not totals.any())
             self._name_features()
 
     def merge(self, others: Iterable["History"]) -> None:
@@ -305,6 +314,7 @@ class History:
     def _meet(self, batch: Batch) -> Floats:
         """The cells of rows to be observed. Their new numeric features are tried from now on."""
         s, numbers = self._ledger, self._reader.numbers
+        self._reader.watch(batch)
         if firsts := self._reader.new_numbers(batch):
             with signals_held():
                 for _, group in groupby(firsts, firsts.get):

@@ -138,6 +138,7 @@ class Observing(Estimator):
             if not examples.observed and self.history is not None:
                 labels = examples.labels
                 self.check_labels([labels.values[i] for i in np.unique(labels.codes).tolist()])
+                self.history.check_events(examples.batch)
                 self._columns.note_width(examples.batch)
                 if len(examples) > BACKFILL_ROWS and not predict:
                     self.history.check(examples.batch)

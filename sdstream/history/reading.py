@@ -1,6 +1,7 @@
 """From rows to the kernel's cells, and from its features back to rows."""
 
 import math
+import warnings
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
@@ -10,12 +11,15 @@ from numpy.typing import NDArray
 from sdstream.errors import InputError
 from sdstream.history import layout
 from sdstream.history.amounts import MOST_NUMBERS
+from sdstream.history.batches import as_rows
 from sdstream.history.settings import read_time, read_times
 from sdstream.history.wording import EVENT_NUMBER, feature_name
 from sdstream.inputs.cells import category_cell, category_cells
 from sdstream.inputs.rows import LONG_ID, Name, Row
 from sdstream.inputs.tables import Batch, Coded, Floats, Table
 from sdstream.inputs.units import as_numbers, read_quantity
+
+PATIENCE_ROWS = 100  # without some entity column, after which its name is probably misspelt
 
 
 class Reader:
@@ -27,6 +31,41 @@ class Reader:
         self._counts = [feature_name(name, layout.COUNT) for name in entities]
         self._marks = {EVENT_NUMBER, *self._counts}
         self._others = {time, *entities, *categorical, EVENT_NUMBER}
+        self.unmet, self._n_watched = tuple(entities), 0  # columns that no row has held yet
+
+    def watch(self, batch: Batch) -> None:
+        """Warn once of a column that never comes. Any one row may lack it, so none is refused."""
+        if not self.unmet:
+            return
+        first = batch[: PATIENCE_ROWS - self._n_watched]
+        rows = as_rows(first)
+        self.unmet = tuple(name for name in self.unmet if not any(name in row for row in rows))
+        self._n_watched += len(rows)
+        if self._n_watched >= PATIENCE_ROWS:
+            unmet, self.unmet = self.unmet, ()
+            for name in unmet:
+                warnings.warn(
+                    f"entities names {name!r}, but none of {PATIENCE_ROWS} rows has had such a "
+                    "field, so it has no history; check its spelling",
+                    stacklevel=2,
+                )
+
+    def check_events(self, batch: Batch) -> None:
+        """Refuse an event that has lost its features: it would pass for one without a history."""
+        if isinstance(batch, Table):
+            if EVENT_NUMBER not in batch.names:
+                return
+            marked = ~np.isnan(batch.numbers[:, batch.names.index(EVENT_NUMBER)])
+            counts = [j for j, name in enumerate(batch.names) if name in self._counts]
+            bare = np.flatnonzero(marked & np.isnan(batch.numbers[:, counts]).all(axis=1))
+            batch = list(map(batch.row, bare.tolist()))
+        for row in batch:
+            is_bare = EVENT_NUMBER in row and row.keys().isdisjoint(self._counts)
+            if is_bare and not row.keys().isdisjoint(self._entities):
+                raise InputError(
+                    f"a row has an {EVENT_NUMBER!r} but none of its history's features; "
+                    "keep the whole event as it was observed, or drop that field"
+                )
 
     def check(self, batch: Batch) -> None:
         if self._time is not None:

@@ -22,6 +22,8 @@ from sdstream.native.state import F64, F64x2, I32x2, opened
 
 PLACE_MASK = 2**32 - 1
 CONFIRMATIONS = 4  # this many absurd times in a row are believed
+# A leap in time of this share of the horizon (4 days), past this many waiting labels, is doubted.
+LEAP, LEAP_LABELS = 1 / 45, 64
 
 
 @kernel
@@ -80,7 +82,8 @@ def _meet(s: Ledger, cells: F64, is_counted: bool, label: int, out: F64) -> None
     if is_jump and now < s.clock and not s.is_delay_in_rows:
         mark = np.inf  # the waiting labels are due on a clock that has been given up
     if is_counted:
-        while s.head < s.tail and s.queue[s.head - s.first].due <= mark:
+        reached = mark if s.is_delay_in_rows or is_jump else _trusted(s, mark)
+        while s.head < s.tail and s.queue[s.head - s.first].due <= reached:
             release(s)
     for entity in range(s.n_entity_columns):
         key = _key(cells, entity)
@@ -97,6 +100,15 @@ def _meet(s: Ledger, cells: F64, is_counted: bool, label: int, out: F64) -> None
         s.clock = now if is_jump else max(s.clock, min(now, s.stamp))
         s.stamp, s.doubts = now, 0 if is_near or s.events == 1 else s.doubts + 1
         _delay(s, cells, now, label)
+
+
+@inline
+def _trusted(s: Ledger, now: float) -> float:
+    """Hearing a label cannot be undone, so after a leap they wait for the next event to agree."""
+    last, place = max(s.clock, s.stamp), s.head + LEAP_LABELS
+    if now > last + LEAP * horizon(s) and place < s.tail and s.queue[place - s.first].due <= now:
+        return last
+    return now
 
 
 @inline

@@ -168,6 +168,28 @@ def test_a_time_that_is_a_few_weeks_wrong_holds_up_no_label():
     assert event["shop: seconds since last event"] == pytest.approx(1.2 * DAY)
 
 
+@pytest.mark.parametrize("days", [5, 30, 170])
+def test_a_time_that_is_weeks_ahead_lets_no_label_be_heard_early(days):
+    rows, labels = stream(500)
+
+    def run(ahead):
+        odd = {"time": rows[299]["time"] + ahead * DAY}
+        history = History(ENTITIES, "time", "7d")
+        return backfill(history, [*rows[:300], odd, *rows[300:]], [False, *labels])[301:]
+
+    assert run(days) == run(0)
+
+
+def test_after_a_real_pause_the_waiting_labels_are_heard():
+    rows, labels = stream(300)
+    history = History(ENTITIES, "time", "7d")
+    backfill(history, rows, labels)
+    row = {"time": rows[-1]["time"] + 30 * DAY, "shop": "shop-1"}
+    for _ in range(2):
+        assert read(history, row) == observe(history, row)[0]
+    assert not len(history.freeze().state()["queue"])
+
+
 def test_a_long_pause_is_believed_after_a_few_events():
     history = History(ENTITIES, "time")
     observe(history, *({"time": START + i, "card": i} for i in range(20)))
@@ -196,7 +218,7 @@ def test_a_bad_row_is_named_and_nothing_is_counted(bad, message, batch):
 def test_at_the_bound_the_stalest_entities_give_way(monkeypatch):
     monkeypatch.setattr(storage, "MOST_ENTITIES", 500)
     monkeypatch.setattr(storage, "MOST_WAITING", 300)
-    history = History(ENTITIES, None, 10**6)
+    history = History(["card"], None, 10**6)
     rows = [{"card": i if i % 2 else -(i % 100)} for i in range(6_000)]
     events = backfill(history, rows, [True] * len(rows))
     assert len(history) == 500

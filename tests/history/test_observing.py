@@ -156,6 +156,35 @@ def test_a_frame_without_an_entitys_column_is_refused():
         make().learn_many(pd.DataFrame({"Card": [1], "shop": [1], "time": [1]}), [True])
 
 
+@pytest.mark.parametrize("how", ["learn_one", "learn_many", "observe_one", "observe_many"])
+def test_a_misspelt_entity_in_dicts_is_named_once(how):
+    rows, labels = stream(250)
+    model = make(entities=["crad", "shop"])
+    columns = (rows, labels) if how.startswith("learn") else (rows,)
+    with pytest.warns(UserWarning, match="entities names 'crad'") as caught:
+        for arguments in zip(*columns, strict=True) if how.endswith("one") else [columns]:
+            getattr(model, how)(*arguments)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("batch", [list, pd.DataFrame])
+def test_an_event_that_has_lost_its_features_is_refused(batch):
+    model, row = make(), {"time": 1.0, "card": "c", "shop": "s"}
+    model.learn_one(row, True)
+    bare = row | {"event number": model.observe_one(row)["event number"]}
+    before = model.to_bytes()
+    for call in (
+        lambda: model.predict_one(bare),
+        lambda: model.learn_one(bare, True),
+        lambda: model.predict_many(batch([row, bare])),
+        lambda: model.learn_many(batch([row, bare]), [True, False]),
+    ):
+        with pytest.raises(InputError, match="none of its history's features"):
+            call()
+    assert model.to_bytes() == before
+    model.learn_one(model.observe_one({"time": 2.0}), True)
+
+
 def test_an_event_that_was_edited_is_read_again():
     model = make()
     model.learn_many(*stream(300))
