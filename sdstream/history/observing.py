@@ -13,6 +13,7 @@ from sdstream.estimator.base import Estimator
 from sdstream.history.events import as_given, event_numbers, numbered
 from sdstream.history.history import History
 from sdstream.history.layout import COUNT, OBSERVE, READ
+from sdstream.history.reading import PATIENCE_ROWS, warn_of_absence
 from sdstream.history.served import Served
 from sdstream.history.settings import read_entities, read_label_delay
 from sdstream.history.wording import EVENT_NUMBER, feature_name
@@ -55,6 +56,7 @@ class Observing(Estimator):
         ignored = self._columns.ignored | counts | {EVENT_NUMBER}
         self._columns = Columns([*self.categorical, *self.entities], ignored)
         self._served = Served(self.n_served)
+        self._is_time_unmet = self.time is not None and self.history is None
         # The last event as it was returned and as it was read. It is usually predicted next.
         self._latest: tuple[dict[Any, Any], Row] = {EVENT_NUMBER: np.nan}, {}
 
@@ -95,7 +97,17 @@ class Observing(Estimator):
             for name in self.entities:  # a misspelt one would silently have no history
                 if name not in batch.names and name not in self._columns.slots:
                     raise InputError(f"entities names {name!r}, but there is no such column")
+            if self._is_time_unmet and not {self.time} & {*batch.names, *self._columns.slots}:
+                raise InputError(f"time names {self.time!r}, but there is no such column")
         return batch
+
+    def _watch_time(self) -> None:
+        """Without a history, any one row may lack its time, but not all of them."""
+        if self.time in self._columns.slots:
+            self._is_time_unmet = False
+        elif self._rows_seen >= PATIENCE_ROWS:
+            self._is_time_unmet = False
+            warn_of_absence("time", self.time)
 
     def _is_added(self, name: Name) -> bool:
         return name == EVENT_NUMBER if self.history is None else self.history.is_feature(name)
@@ -118,6 +130,8 @@ class Observing(Estimator):
 
     def learn_one(self, x: Any, y: Any, w: float = 1.0) -> None:
         """Learn that row `x` has class `y`. The weight `w` is relative to other rows' weights."""
+        if self._is_time_unmet:
+            self._watch_time()
         if self.history is None and not self._served.count:
             return Estimator.learn_one(self, x, y, w)
         row, label, w = self._read_row(x), read_label(y), read_weight(w)
@@ -148,7 +162,10 @@ class Observing(Estimator):
                 examples = self.history.backfill(examples)
             if examples.votes is None and self._served.count:
                 examples = replace(examples, votes=self._served.take(event_numbers(examples.batch)))
-            return super().learn_examples(examples, predict)
+            proba = super().learn_examples(examples, predict)
+            if self._is_time_unmet:
+                self._watch_time()
+            return proba
 
     def describe(self) -> dict[str, Any]:
         description = super().describe()

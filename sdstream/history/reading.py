@@ -19,7 +19,7 @@ from sdstream.inputs.rows import LONG_ID, Name, Row
 from sdstream.inputs.tables import Batch, Coded, Floats, Table
 from sdstream.inputs.units import as_numbers, read_quantity
 
-PATIENCE_ROWS = 100  # without some entity column, after which its name is probably misspelt
+PATIENCE_ROWS = 100  # without some named column, after which its name is probably misspelt
 
 
 class Reader:
@@ -44,11 +44,7 @@ class Reader:
         if self._n_watched >= PATIENCE_ROWS:
             unmet, self.unmet = self.unmet, ()
             for name in unmet:
-                warnings.warn(
-                    f"entities names {name!r}, but none of {PATIENCE_ROWS} rows has had such a "
-                    "field, so it has no history; check its spelling",
-                    stacklevel=2,
-                )
+                warn_of_absence("entities", name)
 
     def check_events(self, batch: Batch) -> None:
         """Refuse an event that has lost its features: it would pass for one without a history."""
@@ -153,6 +149,14 @@ class Reader:
         read = as_numbers(Table(table.names, table.numbers, texts))
         assert isinstance(read, Table)
         return read
+
+
+def warn_of_absence(setting: str, name: Name | None) -> None:
+    warnings.warn(
+        f"{setting} names {name!r}, but {PATIENCE_ROWS} rows have come without such a field, "
+        "so it has had no effect; check its spelling",
+        stacklevel=2,
+    )
 
 
 def _may_be_amount(name: Name, values: Any) -> Any:

@@ -167,6 +167,18 @@ def test_a_misspelt_entity_in_dicts_is_named_once(how):
     assert len(caught) == 1
 
 
+def test_a_misspelt_time_is_named_without_entities_too():
+    rows, labels = stream(150)
+    one, many = (make(entities=[], time="tiem") for _ in range(2))
+    with pytest.raises(InputError, match="time names 'tiem'"):
+        many.learn_many(pd.DataFrame(rows), labels)
+    with pytest.warns(UserWarning, match="time names 'tiem'") as caught:
+        many.learn_many(rows, labels)
+        for x, y in zip(rows, labels, strict=True):
+            one.learn_one(x, y)
+    assert len(caught) == 2
+
+
 @pytest.mark.parametrize("batch", [list, pd.DataFrame])
 def test_an_event_that_has_lost_its_features_is_refused(batch):
     model, row = make(), {"time": 1.0, "card": "c", "shop": "s"}
