@@ -331,7 +331,7 @@ def test_an_imported_model_takes_back_only_what_it_has_learned(client):
     client.predict_many(X, ids=range(600))
     client.label_many(range(600), Y)
     before = client.snapshot()
-    client.import_model(sdstream.dumps(other), replace=True)
+    client.import_model(other.to_bytes(), replace=True)
     for y in 1 - Y[0], Y[0]:  # the first is a new row to it, and the second a correction
         client.label(0, y)
         client.release()

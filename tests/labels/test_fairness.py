@@ -28,8 +28,9 @@ def test_the_debts_are_those_of_the_plain_rule(share):
     codes[200:300] = 2
     gaps = rng.geometric(share, 600) - 1
     state, never = np.zeros(3, fairness.WALK), np.full(3, np.inf)
-    verdicts = fairness.walk(state, codes, gaps, own, around, np.zeros(600), never, never < 0)
-    debts = np.array(list(plain_debts(codes, gaps, own, around)))
+    labels = codes, gaps, rng.random(600) < 0.3
+    verdicts = fairness.walk(state, *labels, own, around, np.zeros(600), never, never < 0)
+    debts = np.array(list(plain_debts(codes, gaps * ~labels[2], own, around)))
     assert state["debt"] == pytest.approx(debts[-1])
     assert np.array_equal(verdicts == fairness.UNFAIR, debts.max(axis=1) > 5)
     assert (verdicts == fairness.UNFAIR).any() == (share < 1)

@@ -269,3 +269,25 @@ def test_release_does_not_take_rows_that_expired_for_labelled_ones():
         day_of(desk, day, negatives=False, n_rows=56)
     desk.release()
     assert len(learned(desk)) <= 2
+
+
+def test_rows_picked_by_doubt_are_learned_although_they_turn_out_to_be_of_one_class():
+    desk = Desk()
+    for n in range(400):
+        desk.proba = (0.5, 0.5) if n % 10 == 9 else (0.3, 0.7)
+        predict(desk, [n])
+    label(desk, range(9, 400, 10), 0)
+    assert len(learned(desk)) == 40
+
+
+def test_rows_that_a_rollback_keeps_from_their_default_have_not_expired():
+    desk = Desk(label_after=DAY, default_label=0)
+    predict(desk, range(280))
+    before = desk.position
+    label(desk, range(5, 280, 14), 1)
+    predict(desk, range(280, 560), 2)
+    desk.rewind([(before, desk.position)])
+    stats = desk.stats()
+    assert stats["rows_released"] < 260
+    assert stats["rows_expired"] <= stats["rows_released"] / 10  # the positives among those
+    assert stats["rows_waiting"] == 560 - stats["rows_released"] - stats["rows_expired"]

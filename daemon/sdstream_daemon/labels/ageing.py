@@ -45,13 +45,24 @@ def settle(ledger: Ledger) -> None:
 
 def settle_up_to(ledger: Ledger, last: int) -> None:
     """Move the end of the settled events, forward or back."""
+    ledger.state.n_lapsed += _n_unlabelled(ledger, ledger.state.settled, last)
+    ledger.state.settled = last
+
+
+def close(ledger: Ledger) -> None:
+    """Count the settled events that have had their turn. The others may yet take a default."""
     state = ledger.state
+    last = min(state.cursor, state.settled)
+    state.n_closed += _n_unlabelled(ledger, state.closed or ledger.start, last)
+    state.closed = last
+
+
+def _n_unlabelled(ledger: Ledger, start: int, end: int) -> int:
+    """The events without a label between two, as a negative number if `end` is the earlier."""
     query = """SELECT count(*) FROM events LEFT JOIN labels USING (key)
         WHERE key > ? AND key <= ? AND code IS NULL"""
-    if last != state.settled:
-        n_passed = scalar(ledger.db, query, *sorted((state.settled, last)))
-        state.n_lapsed += n_passed if last > state.settled else -n_passed
-        state.settled = last
+    n_events: int = scalar(ledger.db, query, *sorted((start, end))) if start != end else 0
+    return n_events if end > start else -n_events
 
 
 def with_defaults(
@@ -110,7 +121,7 @@ def purge(ledger: Ledger) -> None:
         ledger.wake_at(ledger.clock.now + MAX_SLACK)
         return
     age = ledger.policy.horizon + KEEP_SETTLED
-    passed, more = _older(ledger, ledger.start, min(state.cursor, state.settled), age)
+    passed, more = _older(ledger, ledger.start, state.closed, age)
     if passed > ledger.start:
         query = f"SELECT key, code, state FROM labels WHERE key > ? AND key <= ? AND state & {HELD}"
         held = ledger.db.execute(query, (ledger.start, passed)).fetchall()
@@ -152,7 +163,7 @@ def redo_some(ledger: Ledger) -> None:
 
 def _start_over(ledger: Ledger, cursor: int) -> None:
     state, walked = ledger.state, ledger.walk_from(ledger.state.walked)
-    for name in "debt", "labelled", "unlabelled", "own", "around":
+    for name in "debt", "labelled", "unlabelled", "unexplained", "own", "around":
         walked[name] = 0
     state.cursor, state.walked = cursor, Place(cursor, walked.tobytes())
     state.overdraft = 0, 0

@@ -34,10 +34,12 @@ ONE_SIDED = 0.9  # the share of them that one class has
 WALK = np.dtype(
     [
         ("debt", "<f8"),
-        # Since the debt was last 0: the rows with a label and without one, and the class's served
-        # probability summed over the former, both their own and the mean of the rows around them.
+        # Since the debt was last 0: the rows with a label, those without one, and those of these
+        # that were not passed over for being surer. Then the class's served probability summed
+        # over the labelled rows, both their own and the mean of the rows around them.
         ("labelled", "<f8"),
         ("unlabelled", "<f8"),
+        ("unexplained", "<f8"),
         ("own", "<f8"),
         ("around", "<f8"),
         # In fair stretches, fading: the class's labels, and the rows that those stand for.
@@ -56,6 +58,7 @@ def walk(
     state: Walk,
     codes: NDArray[np.int64],
     gaps: NDArray[np.int64],
+    by_doubt: NDArray[np.bool_],
     own: Floats,
     around: Floats,
     ages: Floats,
@@ -67,7 +70,8 @@ def walk(
     `codes` are the rows' classes, and `gaps` the number of unlabelled rows before each. `own` is
     each row's served probabilities, and `around` their mean over the rows before it; a row of
     zeros there means that the model knew too little. `patience` is, for each class, the age of rows
-    past which its labels are no longer waited for.
+    past which its labels are no longer waited for. A row picked `by_doubt` from those before it is
+    no sign that their labels are withheld.
 
     Until a fair stretch has shown what share of the rows is labelled, all are expected to be. That
     is waived while several classes are reported, unless one of them `is_slow`. Rows without a
@@ -104,13 +108,14 @@ def walk(
                 rise = gaps[i] - SLOW_MISSING * (c == codes[i])
             s.labelled += 1
             s.unlabelled += gaps[i]
+            s.unexplained += 0 if by_doubt[i] and not any_slow else gaps[i]
             s.own += own[i, c] if informed else 0.0
             s.around += around[i, c]
             before = s.debt
-            s.debt = min(before + rise, s.unlabelled, MAX_DEBT)
+            s.debt = min(before + rise, s.unexplained, MAX_DEBT)
             is_due = s.debt > LIMIT and ages[i] >= patience[c]
             if s.debt <= 0 or (is_due and _may_have_gone(s, usual_share)):
-                s.debt = s.labelled = s.unlabelled = s.own = s.around = 0.0
+                s.debt = s.labelled = s.unlabelled = s.unexplained = s.own = s.around = 0.0
             elif s.debt > LIMIT:
                 verdict = UNFAIR
             elif s.debt >= before + SURPRISE:
@@ -161,4 +166,5 @@ def _is_covered(state: Walk, around: Floats) -> bool:
 
 def warm_up() -> None:
     integers, numbers, matrix = np.zeros(0, np.int64), np.zeros(0), np.zeros((0, 0))
-    walk(np.zeros(0, WALK), integers, integers, matrix, matrix, numbers, numbers, numbers > 0)
+    flags = numbers > 0
+    walk(np.zeros(0, WALK), integers, integers, flags, matrix, matrix, numbers, numbers, flags)

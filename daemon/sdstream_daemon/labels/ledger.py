@@ -63,6 +63,8 @@ class State(msgspec.Struct):
 
     n_unlabelled: int = 0
     n_lapsed: int = 0  # those of them that are settled
+    closed: int = 0  # events up to this one are settled and have had their turn
+    n_closed: int = 0  # those of them without a label
     n_learned: int = 0
     n_expired: int = 0  # with a label
 
@@ -156,6 +158,7 @@ class Ledger:
             if code is None:
                 totals.n_unlabelled += sign
                 totals.n_lapsed += sign * (key <= totals.settled)
+                totals.n_closed += sign * (key <= totals.closed)
             elif state == EXPIRED:
                 totals.n_expired += sign
             else:

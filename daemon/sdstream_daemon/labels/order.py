@@ -55,6 +55,7 @@ def advance(ledger: Ledger, thorough: bool = False) -> int:
     n_rows = _mix(ledger, in_turn, late)
     if not (state.busy or ledger.n_waiting) and state.cursor == state.last:
         n_rows += _overdraw(ledger, REPAYMENT)
+    ageing.close(ledger)
     if is_due and not state.busy:
         ageing.purge(ledger)
     if is_due and state.busy:

@@ -26,16 +26,17 @@ def report(record: Record) -> dict[str, Any]:
     state.clock.tick()
     figures = np.frombuffer(state.figures, FIGURES)
     n_held = int(figures["n_held"].sum())
+    n_lapsed = state.n_closed if record.policy.has_default else state.n_lapsed
     reason = stalled = None
     if n_held:
         reason, advice = _reason(record, state, figures)
         if advice and _is_overdue(state):
             stalled = f"learning has stalled with {n_held:,} labels held: {reason}. {advice}"
     return {
-        "rows_waiting": state.n_unlabelled - state.n_lapsed,
+        "rows_waiting": state.n_unlabelled - n_lapsed,
         "rows_held": n_held,
         "rows_released": state.n_learned,
-        "rows_expired": state.n_lapsed + state.n_expired,
+        "rows_expired": n_lapsed + state.n_expired,
         "held_reason": reason,
         "stalled": stalled,
     }

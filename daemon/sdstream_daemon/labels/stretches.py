@@ -8,6 +8,7 @@ from sdstream.protocol.policy import DAY
 from sdstream_daemon.labels import ageing, fairness
 from sdstream_daemon.labels.fairness import STOP, Walk
 from sdstream_daemon.labels.ledger import Ledger, stacked
+from sdstream_daemon.storage.store import select
 
 FIRST_PATIENCE = 30 * DAY  # for a class that has had no label
 P90 = 1.3  # standard deviations above the mean
@@ -22,6 +23,9 @@ FIRST_ROWS = 384  # that a model learns first, or a quarter of the held ones; le
 # When this many rows of other classes were expected and none was reported, labels may be corrected
 # for this long.
 SUSPICIOUS, PROVISIONAL = 20, 14 * DAY
+# A row was picked by doubt if its answer had less than this probability, and up to this many
+# unlabelled rows just before it were all surer. Beside a common class, doubt is also risk.
+DOUBTFUL, NEIGHBOURS = 0.75, 4
 
 
 class Delays:
@@ -96,10 +100,23 @@ class Stretch:
         if n_classes > len(known := set(ledger.record.classes)):  # a rollback took some away
             is_gone = [label not in known for label in state.classes]
             self._own[:, is_gone] = self._around[:, is_gone] = 0
+        self._by_doubt = self._picked_by_doubt()
+
+    def _picked_by_doubt(self) -> NDArray[np.bool_]:
+        sureness, commonest = (p.max(axis=1, initial=0) for p in (self._own, self._around))
+        is_doubtful = (sureness < DOUBTFUL) & (commonest > 0) & (commonest < fairness.COMMON)
+        rows, steps = np.nonzero(
+            is_doubtful[:, None] & (np.arange(NEIGHBOURS) < self._gaps[:, None])
+        )
+        keys = (self.keys[rows] - 1 - steps).tolist()
+        found = dict(select(self._ledger.db, "SELECT key, proba FROM events WHERE key", keys))
+        theirs = stacked([found.get(key, b"") for key in keys], "<f8", self._own.shape[1], 0)
+        is_doubtful[rows[np.fmax(theirs, 0).max(axis=1, initial=0) <= sureness[rows]]] = False
+        return np.asarray(is_doubtful)
 
     def walk(self, state: Walk, n_rows: int | None = None) -> NDArray[np.int8]:
         rows = slice(n_rows)
-        labels = self.codes[rows], self._gaps[rows]
+        labels = self.codes[rows], self._gaps[rows], self._by_doubt[rows]
         served = self._own[rows], self._around[rows], self._ages[rows]
         return fairness.walk(state, *labels, *served, self._delays.patience, self._delays.is_slow)
 
