@@ -13,9 +13,8 @@ from sdstream.sd.core import Change, Core, Reading
 from sdstream.sd.texts import Terms, add_pieces, add_term, add_words, is_text
 
 # Each kind of term's value, which is its learning rate. Those of a text's tokens are divided by
-# the root of their number, and grow with the classes, whose scores then need a wider range.
-CATEGORY, CROSS, WORD, PIECE = 0.12, 0.07, 0.18, 0.11
-CLASS_POWER = 0.7  # of the bits that name a class
+# the root of their number, and grow with the number of classes, whose scores need a wider range.
+CATEGORY, CROSS, WORD, PIECE = 0.12, 0.07, 0.23, 0.08
 
 MOST_CROSSES = 40
 CROSSED = 16  # the most telling columns, among which crosses are chosen
@@ -95,7 +94,7 @@ def list_terms(terms: Terms, crosses: I32x2, core: Core, reading: Reading) -> No
 
 @inline
 def _list_tokens(terms: Terms, core: Core, reading: Reading) -> None:
-    texts, done, scale = reading.texts, terms.size, np.log2(max(core.n_classes, 2)) ** CLASS_POWER
+    texts, done, bits = reading.texts, terms.size, np.log2(max(core.n_classes, 2))
     for k in range(texts.starts[reading.place], texts.starts[reading.place + 1]):
         if len(texts.keys):
             add_term(terms, texts.keys[k], 0, -1, 0, 0)
@@ -104,6 +103,6 @@ def _list_tokens(terms: Terms, core: Core, reading: Reading) -> None:
         f, begin, end = texts.spans[k, 0], texts.spans[k, 1], texts.spans[k, 2]
         if is_category(reading.cells[0, f]):  # and not an amount with its unit
             add_words(terms, texts.letters, f, begin, end, core.names[f])
-            done = _set_values(terms, done, scale * WORD / np.sqrt(terms.size - done))
+            done = _set_values(terms, done, np.sqrt(bits) * WORD / np.sqrt(terms.size - done))
             add_pieces(terms, texts.letters, f, begin, end, core.names[f])
-            done = _set_values(terms, done, scale * PIECE / np.sqrt(terms.size - done))
+            done = _set_values(terms, done, bits * PIECE / np.sqrt(terms.size - done))

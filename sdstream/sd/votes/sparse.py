@@ -51,7 +51,8 @@ from sdstream.sd.vocabulary import ABSENT, BYTES_PER_KEY, Vocabulary, find, put,
 MOST_NUMERIC = 10  # the most telling columns of numbers, whose bins have weights
 GROUPS = 8  # of a column's neighbouring bins, which have weights too
 BIN, GROUP = 0.04, 0.07  # their values
-REPLAYS, EARLY_REPLAYS, EARLY_ROWS = 3, 8, 1_000  # old rows per new one that has hashed terms
+# Old rows replayed for each new one with hashed terms: more with many classes, and early on.
+REPLAYS, MANY_CLASSES, EARLY_REPLAYS, EARLY_ROWS = 2, 8, 4, 1_000
 NEGLIGIBLE = 0.003  # a gradient that is skipped, which makes many classes cheap
 
 MOST_BYTES = 128 << 20  # of the weights and their keys
@@ -173,9 +174,9 @@ def learn(vote: "Sparse", room: SparseRoom, core: Core, reading: Reading, row: i
     if room.terms.size or reading.is_old:
         oldest = max(vote.oldest, ring.oldest)
         span = ring.rows - oldest
-        for _ in range(
-            REPLAYS + EARLY_REPLAYS * EARLY_ROWS // (EARLY_ROWS + ring.rows) if span else 0
-        ):
+        n_replays = REPLAYS * (2 if core.n_classes > MANY_CLASSES else 1)
+        n_replays += EARLY_REPLAYS * EARLY_ROWS // (EARLY_ROWS + ring.rows)
+        for _ in range(n_replays if span else 0):
             _train(vote, room, core, reading.step, oldest + below(vote.rng, span), False)
 
 
