@@ -35,8 +35,9 @@ NEW_ROUND, ROOM, HOLD, RELEASE = 1, 2, 4, 8
 FINISHED = -1
 
 MANY_CORRECTIONS = 4  # in a row, from which there are no ordinary rows to balance them
-CORRECTIONS_TUNED = 128
-RESTLESS = 8  # times a stream's `variety` is the share of its cap that the recent vote may have
+CORRECTIONS_TUNED = 128  # in a row, at which one counts for half in the mix
+AMPLE_VARIETY = 1 / 8
+RARE_PENALTY = 4.0  # the least, where a class has too few rows to steer the penalty by
 REFRESHED = 16  # old rows that are then learned again for each
 KEPT_SETTLED = 0.3  # of the settled votes, after a change of concept
 RECUT_AFTER_CHANGE = 512  # rows
@@ -109,7 +110,7 @@ def _take_label(model: Learner, rows: Rows, i: int) -> int:
 
     delay = rows_late(rows.served[i], core.n_classes, core.ring.rows) if len(rows.served) else 0
     mix.delay += (delay - mix.delay) / DELAY_MEMORY
-    mix.most_recent = MOST_RECENT * min(RESTLESS * variety(runs), 1)
+    mix.most_recent = MOST_RECENT * _diversity(model)
     mix.forgetting = AGEING / (core.ring.rows + FIRST_AGE)
     calibrate(mix, reading)
     # In a long block of corrections each counts for less, since no ordinary row balances it.
@@ -123,6 +124,12 @@ def _take_label(model: Learner, rows: Rows, i: int) -> int:
     if is_in_place:
         _refresh(model)
     return RELEASE * (runs.due >= 1 and not rows.is_released)
+
+
+@inline
+def _diversity(model: Learner) -> float:
+    """1 on most streams, and toward 0 where all classes but one are rare and come singly."""
+    return min(variety(model.runs) / AMPLE_VARIETY, 1.0)
 
 
 @inline
@@ -249,12 +256,9 @@ def _post(model: Learner) -> None:
     # The next round's rows will overwrite the oldest while the job runs.
     ring.oldest = max(ring.oldest, model.round_end - len(ring.classes))
     job.start, job.end = max(job.end - model.n_refreshed, 0), ring.rows
-    job.oldest, job.volatility, model.n_refreshed = (
-        ring.oldest,
-        volatility(model.core.watch, ring.rows),
-        0,
-    )
-    job.penalty = model.rectangles.penalty
+    job.oldest, model.n_refreshed = ring.oldest, 0
+    job.volatility = volatility(model.core.watch, ring.rows)
+    job.penalty = max(model.rectangles.penalty, RARE_PENALTY * (1 - _diversity(model)))
     exchange(job.rehearsal_status, IDLE, POSTED)
     exchange(job.status, IDLE, POSTED)
 

@@ -21,7 +21,7 @@ WANDER = 0.003  # per row, of the best weights; less when labels are late, as st
 TELLING_MISS = 0.1  # a row with a smaller miss says less, and lets the weights wander less
 # The best weights also change as a model matures, so a row's part in the curvature fades as this
 # power of the model's age, counted from `FIRST_AGE` rows.
-AGEING, FIRST_AGE = 3, 1_000
+AGEING, FIRST_AGE = 1.5, 1_000
 LONGEST_STEP = 0.2
 LEAST_CURVE = 0.2  # for a row's own class, or one surprise would overshoot
 # The recent vote's weight is capped. Without a served record the mix is tuned as if labels were
