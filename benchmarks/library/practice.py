@@ -118,7 +118,7 @@ def _for_boosting(stream: Practice) -> pd.DataFrame:
     X = handbook_features(stream) if stream.name == "handbook" else stream.X.copy()
     if name := stream.declared["time"]:
         times = X.pop(name).dt
-        X["hour"], X["weekday"] = times.hour, times.weekday
+        X["hour"], X["weekday"] = times.hour, times.day_of_week
     codes = {*stream.names("categorical"), *stream.names("entities")}
     codes |= set(X.select_dtypes(exclude=["number", "bool"]))
     return X.astype(dict.fromkeys(codes.intersection(X), "category"))

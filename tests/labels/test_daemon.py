@@ -197,6 +197,7 @@ def test_rows_whose_time_is_up_can_be_labelled_again_after_a_rollback(client, de
     assert client.label_many(range(300), Y[:300]) == ["ok"] * 300
     assert client.label_many(range(300, 600), Y[300:]) == ["ok"] * 300
     client.resume()
+    eventually(lambda: learned(client) == 600)  # a step that a chore began may end after the reply
     assert equals_twin(client, Y)
 
 
